@@ -1,0 +1,24 @@
+// cuDNN's graphs and plans. The frontend's headers are slow to compile, so they stay in the .cc.
+#pragma once
+
+#include "engine.h"
+
+namespace jcc {
+
+struct CudnnConfig {
+  std::string tag;  // The engine and its knobs, as "eng7_k2=1".
+  bool fallback;    // From cuDNN's fallback list rather than its heuristic.
+  int index;        // Its place in that list.
+  bool compiles;    // Building it runs a compiler.
+};
+
+// The configurations whose numerics and workspace suit the problem, in cuDNN's order.
+// Here w is always (K, *window, C / groups), and any epilogue is part of the graph.
+std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
+                                       Rejections& rejections);
+std::unique_ptr<Engine> build_cudnn_plan(Device& device, const Problem& problem,
+                                         const CudnnConfig& config);
+std::unique_ptr<Engine> restore_cudnn_plan(Device& device, const Problem& problem,
+                                           const std::string& saved);
+
+}  // namespace jcc

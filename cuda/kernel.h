@@ -1,0 +1,58 @@
+// Compiles the templates of kernels/ with NVRTC, and launches them.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "device.h"
+#include "problem.h"
+
+namespace jcc {
+
+void set_kernel_folder(std::string folder);
+// Changes whenever a kernel's source does.
+std::string kernel_sources_fingerprint();
+
+// A translation unit: the constants that specialise a template, then the template.
+class KernelSource {
+ public:
+  KernelSource(std::string file, Dtype dtype, const std::string& activation = "identity");
+  KernelSource& constant(const std::string& name, int64_t value);
+  std::string text() const;
+
+ private:
+  std::string file_, head_;
+};
+
+// Returns a cubin. Needs no GPU.
+std::string compile(const std::string& source, int architecture);
+
+class Kernel {
+ public:
+  explicit Kernel(CUfunction function) : function_(function) {}
+
+  template <typename... Arguments>
+  void launch(CUstream stream, int64_t blocks, int threads, Arguments... arguments) const {
+    void* addresses[] = {&arguments...};
+    JCC_DRIVER(cuLaunchKernel, function_, blocks, 1, 1, threads, 1, 1, 0, stream, addresses, nullptr);
+  }
+  int blocks_per_multiprocessor(int threads) const;
+
+ private:
+  CUfunction function_;
+};
+
+// A cubin loaded on the current device.
+class Module {
+ public:
+  explicit Module(const std::string& cubin);
+  Kernel kernel(const char* name) const;
+
+  // For templates that do not depend on the shape: compiled once, kept on disk, never unloaded.
+  static const Module& shared(Device& device, const KernelSource& source);
+
+ private:
+  Owned<CUmodule> module_;
+};
+
+}  // namespace jcc

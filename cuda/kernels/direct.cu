@@ -1,0 +1,95 @@
+// fprop, dgrad and wgrad of any shape, from the definition. A block sums one output at a time.
+#include "activations.cuh"
+#include "sampling.cuh"
+
+enum { FPROP, DGRAD, WGRAD };
+
+struct Shape {
+  int op, taps_major, batch, channels, features, groups;
+  int x[3], y[3], window[3], stride[3], dilation[3], pad_low[3];
+};
+
+// Peels the innermost index off a flat one.
+int take(unsigned& flat, int size) {
+  int index = flat % size;
+  flat /= size;
+  return index;
+}
+
+void take_position(unsigned& flat, const int* sizes, int* position) {
+#pragma unroll
+  for (int axis = 2; axis >= 0; --axis) position[axis] = take(flat, sizes[axis]);
+}
+
+int64 flatten(int64 outer, const int* sizes, const int* position) {
+  return ((outer * sizes[0] + position[0]) * sizes[1] + position[1]) * sizes[2] + position[2];
+}
+
+// The product number `term` of the sum for the output at `at`.
+double product(const Shape& s, const Element* x, const Element* w, const Element* y, unsigned at,
+               unsigned term) {
+  int group_channels = s.channels / s.groups, group_features = s.features / s.groups;
+  int sample, c, k, in[3], out[3], tap[3];  // c counts within the group.
+  if (s.op == FPROP) {
+    k = take(at, s.features);
+    take_position(at, s.y, out);
+    sample = at;
+    c = take(term, group_channels);
+    take_position(term, s.window, tap);
+  } else if (s.op == DGRAD) {
+    int channel = take(at, s.channels);
+    take_position(at, s.x, in);
+    sample = at;
+    c = channel % group_channels;
+    k = channel / group_channels * group_features + take(term, group_features);
+    take_position(term, s.window, tap);
+  } else {
+    if (s.taps_major) k = take(at, s.features);
+    c = take(at, group_channels);
+    take_position(at, s.window, tap);
+    if (!s.taps_major) k = at;
+    take_position(term, s.y, out);
+    sample = term;
+  }
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    int64 shift = int64(tap[axis]) * s.dilation[axis] - s.pad_low[axis];
+    if (s.op == DGRAD) {
+      int64 scaled = in[axis] - shift;
+      if (scaled < 0 || scaled % s.stride[axis] || scaled / s.stride[axis] >= s.y[axis]) return 0;
+      out[axis] = scaled / s.stride[axis];
+    } else {
+      int64 position = int64(out[axis]) * s.stride[axis] + shift;
+      if (position < 0 || position >= s.x[axis]) return 0;
+      in[axis] = position;
+    }
+  }
+  x += flatten(sample, s.x, in) * s.channels + k / group_features * group_channels + c;
+  y += flatten(sample, s.y, out) * s.features + k;
+  w += s.taps_major ? (flatten(0, s.window, tap) * group_channels + c) * s.features + k
+                    : flatten(k, s.window, tap) * group_channels + c;
+  return double(load_one(s.op == DGRAD ? y : x)) * load_one(s.op == WGRAD ? y : w);
+}
+
+extern "C" __global__ __launch_bounds__(1024) void direct(
+    Shape shape, const Element* x, const Element* w, const Element* y, const Element* bias,
+    Element* result, Element* preactivation, int64 outputs, int64 samples, int64 terms) {
+  __shared__ double shared[1024];
+  for (int64 i = blockIdx.x; i < samples; i += gridDim.x) {
+    int64 at = sample_position(i, samples, outputs);
+    double sum = 0;
+    for (int64 term = threadIdx.x; term < terms; term += blockDim.x) {
+      sum += product(shape, x, w, y, at, term);
+    }
+    for (int half = blockDim.x / 2; half > 0; half /= 2) {
+      shared[threadIdx.x] = sum;
+      __syncthreads();
+      if (threadIdx.x < half) sum += shared[threadIdx.x + half];
+      __syncthreads();
+    }
+    if (threadIdx.x > 0) continue;
+    if (bias) sum += load_one(bias + at % (shape.op == FPROP ? shape.features : shape.channels));
+    if (preactivation) store_one(preactivation + at, sum);
+    store_one(result + at, Activation::apply(sum));
+  }
+}

@@ -1,0 +1,32 @@
+// Small kernels that finish or prepare another's work. Constants: THREADS, SUM_COLUMNS.
+#include "elements.cuh"
+
+// Column sums of (rows, width) matrices, in an order that depends only on the shape.
+extern "C" __global__ __launch_bounds__(THREADS) void sum_partials(const Real* partials, int rows,
+                                                                   int width, int split,
+                                                                   Element* head, Element* tail) {
+  constexpr int SLOTS = THREADS / SUM_COLUMNS;
+  int column_blocks = (width + SUM_COLUMNS - 1) / SUM_COLUMNS;
+  int64 matrix = blockIdx.x / column_blocks;
+  int column = blockIdx.x % column_blocks * SUM_COLUMNS + threadIdx.x % SUM_COLUMNS;
+  Real total = 0;
+  if (column < width) {
+#pragma unroll 8
+    for (int row = threadIdx.x / SUM_COLUMNS; row < rows; row += SLOTS) {
+      total += partials[(matrix * rows + row) * width + column];
+    }
+  }
+  __shared__ Real shared[THREADS];
+  shared[threadIdx.x] = total;
+  __syncthreads();
+  if (threadIdx.x >= SUM_COLUMNS || column >= width) return;
+#pragma unroll
+  for (int slot = 1; slot < SLOTS; ++slot) total += shared[slot * SUM_COLUMNS + threadIdx.x];
+  store_one(column < split ? head + matrix * split + column : tail + (column - split), total);
+}
+
+// For weights, which are small enough that access patterns do not matter.
+extern "C" __global__ void transpose(const Element* from, Element* to, int64 rows, int64 columns) {
+  int64 at = int64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (at < rows * columns) to[at] = from[at % rows * columns + at / rows];
+}

@@ -1,0 +1,282 @@
+// Depthwise and thin convolutions on the CUDA cores: fprop, dgrad, wgrad and a one-pass backward.
+//
+// A thread takes a tile of positions on the `target` side for a few channels, and reads the
+// `source` under the tile and its halo row by row. Each source value meets each tile member by one
+// tap, and that meeting serves two sums:
+//
+//   WRITES    target[member] += source * w[tap]          fprop; dgrad if TRANSPOSED
+//   GATHERS   dw[tap]        += source * partner[member] wgrad; the partner lies on the target side
+//
+// The backward does both, with the source dz = activation'(saved) * dy formed as it is loaded.
+#include "stencil_sums.cuh"
+
+constexpr bool BACKWARD = WRITES && GATHERS;
+// A thin target sums over all channels of the source: across lanes, and over groups of lanes.
+constexpr bool REDUCES = WRITES && TARGET_THIN;
+constexpr int GROUP_STEPS = REDUCES ? LANE_GROUPS : 1;
+// Blocks that gather keep to one pass; the others go through them all.
+constexpr int STEPS = GATHERS ? 1 : PASSES * GROUP_STEPS;
+constexpr int BLOCK_GROUPS = LANE_GROUPS / GROUP_STEPS;
+constexpr int VARIANTS = BLOCK_GROUPS * (GATHERS ? PASSES : 1);
+constexpr int ROWS = ROLLED ? 1 : H::SPAN;
+constexpr bool LOADS_SAVED = BACKWARD && Activation::SAVES && !RECOMPUTES;
+// Recomputing the pre-activation takes the partner with a halo on both sides.
+constexpr int PARTNER_HALO = RECOMPUTES ? W::WINDOW - 1 : 0;
+constexpr int PARTNER_SPAN = W::TILE + 2 * PARTNER_HALO;
+
+struct Tensors {
+  const Element *source, *saved, *partner, *weights, *bias;
+  Element *target, *preactivation;
+};
+
+struct Tile {
+  int sample, d, h, w;
+
+  explicit Tile(unsigned index) {
+    w = W::origin(index % W::TILES);
+    h = H::origin(index / W::TILES % H::TILES);
+    d = D::origin(index / (W::TILES * H::TILES) % D::TILES);
+    sample = index / (W::TILES * H::TILES * D::TILES);
+  }
+
+  // The first member of a row of the tile, in a tensor on the target side.
+  template <typename T>
+  T* locate(T* tensor, int row, int vector) const {
+    int64 pixel = ((int64(sample) * D::TARGET + d) * H::TARGET + h) * W::TARGET + w;
+    return opaque(tensor + pixel * TARGET_CHANNELS + (TARGET_THIN ? 0 : vector * TARGET_VECTOR)) +
+           int64(row) * H::SPACING * W::TARGET * TARGET_CHANNELS;
+  }
+  bool holds(int row, int member) const {
+    return D::holds(d, 0) && H::holds(h, row) && W::holds(w, member);
+  }
+};
+
+struct SourceRow {
+  Raw<SOURCE_VECTOR> value[W::SPAN], saved[W::SPAN];
+
+  void load(const Tensors& t, const Tile& tile, int vector, int depth_slot, int row_slot) {
+    bool inside = vector < VECTORS && D::inside(tile.d, depth_slot) && H::inside(tile.h, row_slot);
+    int64 plane = int64(tile.sample) * D::SOURCE + D::base(tile.d) + D::shift(tile.d, depth_slot);
+    int64 pixel = (plane * H::SOURCE + H::base(tile.h)) * W::SOURCE + W::base(tile.w);
+    int64 origin = pixel * SOURCE_CHANNELS + (SOURCE_THIN ? 0 : vector * SOURCE_VECTOR);
+    const Element *values = opaque(t.source + origin), *kept = opaque(t.saved + origin);
+    int64 row = int64(H::shift(tile.h, row_slot)) * W::SOURCE;
+#pragma unroll
+    for (int slot = 0; slot < W::SPAN; ++slot) {
+      if (!W::live(slot)) continue;
+      int64 shift = (row + W::shift(tile.w, slot)) * SOURCE_CHANNELS;
+      bool wanted = inside && W::inside(tile.w, slot);
+      value[slot].load(values + shift, wanted);
+      if (LOADS_SAVED) saved[slot].load(kept + shift, wanted);
+    }
+  }
+};
+
+struct Thread {
+  Tensors t;
+  int lane;
+  float weight[PASS_TAPS][PAIRS];
+  float bias[RECOMPUTES ? SOURCE_VECTOR : TARGET_VECTOR] = {};
+  float dw[PASS_TAPS * PAIRS] = {};
+  float dbias[SOURCE_VECTOR] = {};
+  float sum[H::TILE][W::TILE * TARGET_VECTOR];
+  Raw<TARGET_VECTOR> partner[H::TILE][PARTNER_SPAN];
+
+  void load_weights(int pass, int vector) {
+    // All of a thread's pairs lie side by side, unless x is the thin side.
+    constexpr int RUN = X_THIN ? Y_VECTOR : PAIRS;
+    const Element* weights = opaque(t.weights + weight_index(pass * PASS_TAPS, vector, 0));
+#pragma unroll
+    for (int tap = 0; tap < PASS_TAPS; ++tap) {
+#pragma unroll
+      for (int pair = 0; pair < PAIRS; pair += RUN) {
+        int offset = weight_index(tap, 0, pair) - weight_index(0, 0, 0);
+        load<RUN>(weights + offset, vector < VECTORS, &weight[tap][pair]);
+      }
+    }
+  }
+
+  void load_partner(const Tile& tile, int row, int vector) {
+    const Element* first = tile.locate(t.partner, row, vector);
+#pragma unroll
+    for (int slot = 0; slot < PARTNER_SPAN; ++slot) {
+      int member = slot - PARTNER_HALO;
+      bool inside = RECOMPUTES ? H::holds(tile.h, row) &&
+                                     unsigned(tile.w + member * W::SPACING) < W::TARGET
+                               : tile.holds(row, member);
+      partner[row][slot].load(first + int64(member) * W::SPACING * TARGET_CHANNELS,
+                              inside && vector < VECTORS);
+    }
+  }
+
+  // What the backward would otherwise have had the forward pass save.
+  float recompute(int row, int slot, int channel) const {
+    float z = bias[channel];
+#pragma unroll
+    for (int tap = 0; tap < W::WINDOW; ++tap) {
+      z += partner[row][slot + tap][channel] * weight[W::WINDOW - 1 - tap][channel];
+    }
+    return z;
+  }
+
+  void meet(const Tile& tile, const SourceRow& loaded, int row_slot) {
+    float source[W::SPAN][SOURCE_VECTOR];
+#pragma unroll
+    for (int slot = 0; slot < W::SPAN; ++slot) {
+      if (!W::live(slot)) continue;
+#pragma unroll
+      for (int i = 0; i < SOURCE_VECTOR; ++i) {
+        float value = loaded.value[slot][i];
+        if constexpr (LOADS_SAVED) value = Activation::gradient(value, loaded.saved[slot][i]);
+        if constexpr (RECOMPUTES) {
+          value = Activation::gradient(value, recompute(row_slot, slot, i));
+          if (!W::inside(tile.w, slot)) value = 0;
+        }
+        source[slot][i] = value;
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < H::TILE; ++row) {
+      int tap_row = ROLLED ? 0 : H::tap(row, row_slot);
+      if (tap_row < 0) continue;
+#pragma unroll
+      for (int column = 0; column < W::WINDOW; ++column) {
+#pragma unroll
+        for (int member = 0; member < W::TILE; ++member) {
+          int slot = W::slot(member, column), tap = tap_row * W::WINDOW + column;
+          if (W::live(slot)) meet_once(source[slot], row, member, tap);
+        }
+      }
+    }
+  }
+
+  void meet_once(const float* source, int row, int member, int tap) {
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; ++pair) {
+      float value = source[source_of(pair)];
+      if (WRITES) sum[row][member * TARGET_VECTOR + target_of(pair)] += value * weight[tap][pair];
+      if (GATHERS) {
+        dw[tap * PAIRS + pair] += value * partner[row][member + PARTNER_HALO][target_of(pair)];
+      }
+    }
+    // Through this tap every source position meets exactly one member of one tile.
+    if (tap == COUNTING_TAP) {
+#pragma unroll
+      for (int i = 0; i < SOURCE_VECTOR; ++i) dbias[i] += source[i];
+    }
+  }
+
+  template <int N>
+  void write(const Tile& tile, int row, int vector, int64 offset, float* z) {
+    if (KEEPS_PREACTIVATION) store<N>(tile.locate(t.preactivation, row, vector) + offset, z);
+#pragma unroll
+    for (int i = 0; i < N; ++i) z[i] = BACKWARD ? z[i] : Activation::apply(z[i]);
+    store<N>(tile.locate(t.target, row, vector) + offset, z);
+  }
+
+  void finish_row(const Tile& tile, int row, int vector) {
+    constexpr int64 PITCH = int64(W::SPACING) * TARGET_CHANNELS;
+    if constexpr (REDUCES) {
+      sum_over_lanes<W::TILE * TARGET_VECTOR>(sum[row], lane, [&](int index, float z) {
+        int member = index / TARGET_VECTOR, channel = index % TARGET_VECTOR;
+        if (HAS_BIAS && !BACKWARD) z += load_one(t.bias + channel);
+        if (tile.sample < BATCH && tile.holds(row, member)) {
+          write<1>(tile, row, vector, member * PITCH + channel, &z);
+        }
+      });
+    } else {
+#pragma unroll
+      for (int member = 0; member < W::TILE; ++member) {
+        if (vector < VECTORS && tile.holds(row, member)) {
+          write<TARGET_VECTOR>(tile, row, vector, member * PITCH, &sum[row][member * TARGET_VECTOR]);
+        }
+      }
+    }
+  }
+
+  // Loads run AHEAD rows before their use, to keep enough bytes in flight.
+  void run_pass(const Tile& tile, int pass, int vector) {
+    int depth_slot = D::slot(0, ROLLED ? pass / H::WINDOW : pass);
+    int first_row = ROLLED ? H::slot(0, pass % H::WINDOW) : 0;
+    if (PASSES > 1 && !(D::inside(tile.d, depth_slot) && (!ROLLED || H::inside(tile.h, first_row)))) {
+      return;
+    }
+    if (WRITES && STEPS > 1) load_weights(pass, vector);
+    SourceRow rows[ROWS];
+#pragma unroll
+    for (int next = 0; next < ROWS + AHEAD; ++next) {
+      if (next < ROWS && (ROLLED || H::live(next))) {
+        rows[next].load(t, tile, vector, depth_slot, first_row + next);
+      }
+#pragma unroll
+      for (int row = 0; row < H::TILE; ++row) {
+        if (GATHERS && H::slot(row, 0) == next) load_partner(tile, row, vector);
+      }
+      int now = next - AHEAD;
+      if (now >= 0 && (ROLLED || H::live(now))) meet(tile, rows[now], now);
+#pragma unroll
+      for (int row = 0; row < H::TILE; ++row) {
+        if (WRITES && STEPS == 1 && H::slot(row, PASS_ROWS - 1) == now) finish_row(tile, row, vector);
+      }
+    }
+  }
+
+  void run_tile(const Tile& tile, int pass, int vector) {
+#pragma unroll
+    for (int row = 0; row < H::TILE; ++row) {
+#pragma unroll
+      for (int i = 0; i < W::TILE * TARGET_VECTOR; ++i) {
+        sum[row][i] = BACKWARD ? 0 : bias[i % TARGET_VECTOR];
+      }
+    }
+    if constexpr (STEPS == 1) {
+      run_pass(tile, pass, vector);
+    } else {
+#pragma unroll 1
+      for (int step = 0; step < STEPS; ++step) {
+        run_pass(tile, step % PASSES, vector + step / PASSES * LANES);
+      }
+#pragma unroll
+      for (int row = 0; row < H::TILE; ++row) finish_row(tile, row, vector);
+    }
+  }
+};
+
+// The grid is VARIANTS blocks for each row of `partials`, which holds dw and then the bias gradient.
+extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void stencil(Tensors tensors,
+                                                                          float* partials) {
+  int block = blockIdx.x / VARIANTS, blocks = gridDim.x / VARIANTS;
+  int first_vector = blockIdx.x % BLOCK_GROUPS * LANES;
+  int pass = blockIdx.x % VARIANTS / BLOCK_GROUPS;
+  Thread thread;
+  thread.t = tensors;
+  thread.lane = threadIdx.x % LANES;
+  int vector = first_vector + thread.lane;
+
+  if (WRITES && STEPS == 1) thread.load_weights(0, vector);
+  if constexpr (HAS_BIAS && !REDUCES) {
+    constexpr int N = sizeof(thread.bias) / sizeof(float);
+    load<N>(tensors.bias + vector * N, vector < VECTORS, thread.bias);
+  }
+#pragma unroll 1
+  for (unsigned first = block * SLOTS; first < TILES; first += blocks * SLOTS) {
+    // A thread past the last tile goes through it without channels, since shuffles need whole warps.
+    unsigned tile = first + threadIdx.x / LANES;
+    thread.run_tile(Tile(tile), pass, TILES % SLOTS == 0 || tile < TILES ? vector : VECTORS);
+  }
+
+  if constexpr (GATHERS) {
+    constexpr int WEIGHTS = TAPS * WEIGHTS_PER_TAP;
+    float* row = partials + int64(block) * (WEIGHTS + (COUNTING_TAP >= 0 ? FEATURES : 0));
+    sum_over_slots<PASS_TAPS * PAIRS>(thread.dw, [&](int lane, int index, float total) {
+      if (first_vector + lane >= VECTORS) return;
+      row[weight_index(pass * PASS_TAPS + index / PAIRS, first_vector + lane, index % PAIRS)] = total;
+    });
+    if constexpr (COUNTING_TAP >= 0) {
+      sum_over_slots<SOURCE_VECTOR>(thread.dbias, [&](int lane, int index, float total) {
+        if (first_vector + lane >= (SOURCE_THIN ? 1 : VECTORS)) return;
+        row[WEIGHTS + (first_vector + lane) * SOURCE_VECTOR + index] = total;
+      });
+    }
+  }
+}

@@ -1,0 +1,104 @@
+// jax_cudnn_conv._native. Importing it loads no CUDA library.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "disk_cache.h"
+#include "handlers.h"
+#include "kernel.h"
+#include "plans.h"
+#include "separate_backward.h"
+#include "stencil_config.h"
+
+namespace jcc {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+py::dict handlers() {
+  auto capsule = [](XLA_FFI_Handler* handler) { return py::capsule(reinterpret_cast<void*>(handler)); };
+  return py::dict("prepare"_a = capsule(jcc_prepare), "initialize"_a = capsule(jcc_initialize),
+                  "execute"_a = capsule(jcc_execute));
+}
+
+std::pair<std::string, std::string> library(const std::string& name) {
+  static const std::map<std::string, Library> kLibraries = {
+      {"driver", Library::kDriver}, {"cuDNN", Library::kCudnn}, {"NVRTC", Library::kNvrtc}};
+  return {library_version(kLibraries.at(name)), library_path(kLibraries.at(name))};
+}
+
+// (problem, engine, workspace, microseconds) for each step of a call that has run.
+py::list steps(const std::string& problem) {
+  py::list list;
+  const Plan* plan = finished_plan(nullptr, problem);
+  if (plan && plan->name == kSeparateFamily.name) {
+    for (const Problem& part : backward_parts(plan->problem)) list += steps(part.json());
+  } else if (plan) {
+    list.append(py::make_tuple(problem, plan->name, plan->engine->workspace(), plan->microseconds));
+  }
+  return list;
+}
+
+auto buffer_shapes(const std::string& text) {
+  Problem problem = Problem::parse(text);
+  std::pair<std::vector<std::vector<int64_t>>, std::vector<std::vector<int64_t>>> shapes;
+  for (const Operand& input : problem.inputs()) shapes.first.push_back(input.shape);
+  for (const Operand& output : problem.outputs()) shapes.second.push_back(output.shape);
+  return shapes;
+}
+
+auto survey_engines(const std::string& problem, const std::string& prefix) {
+  std::vector<std::tuple<std::string, double, std::string>> rows;
+  for (const Finding& finding : survey(Device::of_ordinal(0), Problem::parse(problem), prefix)) {
+    rows.emplace_back(finding.name, finding.microseconds, finding.fault);
+  }
+  return rows;
+}
+
+py::list stencil_kernels(const std::string& problem) {
+  py::list list;
+  for (const StencilConfig& config : stencil_configs(Problem::parse(problem))) {
+    list.append(py::dict("name"_a = config.name(), "source"_a = config.source().text(),
+                         "threads"_a = config.threads(), "variants"_a = config.variants(),
+                         "transposed"_a = config.transposed));
+  }
+  return list;
+}
+
+py::bytes compile_source(const std::string& source, int architecture) {
+  std::string cubin;
+  {
+    py::gil_scoped_release unlocked;
+    cubin = compile(source, architecture);
+  }
+  return cubin;
+}
+
+std::optional<py::bytes> cache_load(const std::string& key) {
+  std::optional<std::string> value = disk_cache::load(key);
+  return value ? std::optional<py::bytes>(*value) : std::nullopt;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, m) {
+  m.def("handlers", handlers);
+  m.def("set_library_folders", set_library_folders);
+  m.def("set_kernel_folder", set_kernel_folder);
+  m.def("wait_for_planning", wait_for_planning, WithoutGil());
+  m.def("library", library);
+  m.def("steps", steps);
+  m.def("cache_folder", disk_cache::folder);
+
+  // For tests and benchmarks.
+  m.def("buffer_shapes", buffer_shapes);
+  m.def("survey", survey_engines, "problem"_a, "prefix"_a = "", WithoutGil());
+  m.def("stencil_kernels", stencil_kernels);
+  m.def("compile", compile_source);
+  m.def("cache_load", cache_load);
+  m.def("cache_store", disk_cache::store);
+  m.def("cache_trim", disk_cache::trim);
+}
+
+}  // namespace jcc

@@ -1,0 +1,52 @@
+// Times and checks engines on private buffers of random data: XLA's may alias live inputs.
+#pragma once
+
+#include <list>
+
+#include "engine.h"
+#include "kernel.h"
+
+namespace jcc {
+
+class Trial {
+ public:
+  enum class Verdict { kRight, kWrong, kMishandlesNan };
+
+  // Compiles what a trial needs, which is better done beside the candidates than after them.
+  static void prepare(Device& device, const Problem& problem);
+
+  // Waits for its turn on the device. Throws OutOfMemory if the buffers are not to be had.
+  Trial(Device& device, const Problem& problem);
+  ~Trial();
+
+  // Microseconds a run, inside a CUDA graph as XLA runs it. Throws if it cannot be captured.
+  double time(const Engine& engine, int repeats);
+  // Compares outputs, poisoned beforehand, with an independent engine's: all of a small problem's
+  // and a sample of a large one's.
+  Verdict check(const Engine& engine);
+
+ private:
+  using Values = std::vector<std::vector<double>>;  // By output.
+
+  CUdeviceptr allocate(int64_t bytes);
+  void fill_inputs(bool with_nan);
+  void poison_outputs();
+  int64_t samples(const Operand& output) const;
+  Values read_outputs();
+  Values outputs_of(const Engine& engine);
+  Values reference();
+  bool close(const Values& found, const Values& expected) const;
+  bool same_nans(const Values& found, const Values& expected) const;
+
+  Device& device_;
+  Problem problem_;
+  std::lock_guard<std::mutex> turn_;
+  const Module& module_;
+  Owned<CUstream> stream_;
+  Owned<CUevent> start_, stop_;
+  std::list<Owned<CUdeviceptr>> memory_;
+  Buffers buffers_{};
+  CUdeviceptr gathered_;
+};
+
+}  // namespace jcc

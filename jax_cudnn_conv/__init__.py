@@ -1,0 +1,24 @@
+"""Fused, tuned convolutions for JAX on NVIDIA GPUs."""
+
+import pkgutil
+
+# Python started in a checkout imports this source folder, which has no native module. This lets it
+# find the installed one.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from ._explain import explain
+from ._general import conv_general_dilated
+from ._ops import bias_grad, conv, conv_bias_sigmoid, conv_dgrad, conv_transpose, conv_wgrad
+from ._options import options
+
+__all__ = [
+    "bias_grad",
+    "conv",
+    "conv_bias_sigmoid",
+    "conv_dgrad",
+    "conv_general_dilated",
+    "conv_transpose",
+    "conv_wgrad",
+    "explain",
+    "options",
+]

@@ -1,0 +1,121 @@
+"""What the primitives share: eager calls, lowering by platform, and rules derived from plain JAX."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+
+from .._custom_call import devices_to_share
+from .._geometry import Shape
+
+Function = Callable[..., Sequence[Array]]
+Axes = Sequence[int | None]
+
+NEEDS_GPU = (
+    'implementation="cudnn" needs an NVIDIA GPU, and this is not being compiled for one. '
+    'Pass None or "xla" to run in lax.'
+)
+
+# For each primitive, what it lowers to. The GPU form also takes `devices`.
+GPU_FORMS: dict[Primitive, Function] = {}
+OTHER_FORMS: dict[Primitive, Function] = {}
+
+
+def new_primitive(name: str, *, on_gpu: Function, elsewhere: Function) -> Primitive:
+    primitive = Primitive(f"jax_cudnn_conv_{name}")
+    primitive.multiple_results = True
+
+    @lru_cache(maxsize=1024)
+    def compiled(**params: Any) -> Function:
+        return jax.jit(partial(primitive.bind, **params))
+
+    def run_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
+        with jax.disable_jit(False):
+            return compiled(**params)(*operands)
+
+    primitive.def_impl(run_eagerly)
+    GPU_FORMS[primitive], OTHER_FORMS[primitive] = on_gpu, elsewhere
+    mlir.register_lowering(primitive, partial(lower_through, elsewhere))
+    mlir.register_lowering(primitive, gpu_lowering(primitive), platform="cuda")
+    return primitive
+
+
+def lower_through(function: Function, ctx: Any, *operands: Any, **params: Any) -> Any:
+    # How values vary inside shard_map no longer matters here, and would need casts at every step.
+    def plain(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
+        return [ShapedArray(aval.shape, aval.dtype) for aval in avals]
+
+    ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+    return mlir.lower_fun(function, multiple_results=True)(ctx, *operands, **params)
+
+
+def gpu_lowering(primitive: Primitive) -> Callable[..., Any]:
+    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        form = partial(GPU_FORMS[primitive], devices=devices_to_share(ctx))
+        return lower_through(form, ctx, *operands, **params)
+
+    return lower
+
+
+def shaped(like: ShapedArray, shape: Shape) -> ShapedArray:
+    """A result's type: on the mesh of `like`, and varying over the same `shard_map` axes."""
+    sharding = like.sharding.update(spec=PartitionSpec())
+    return like.update(shape=shape, sharding=sharding, weak_type=False)
+
+
+def is_zero(tangent: Any) -> bool:
+    return type(tangent) is ad.Zero
+
+
+def jvp_through(
+    function: Function, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
+) -> tuple[Sequence[Array], Sequence[Array]]:
+    """A JVP rule from an equivalent function, which never sees the zero tangents."""
+    moving = [i for i, tangent in enumerate(tangents) if not is_zero(tangent)]
+
+    def of_moving(*values: Array) -> Sequence[Array]:
+        chosen = dict(zip(moving, values))
+        return function(*(chosen.get(i, primal) for i, primal in enumerate(primals)), **params)
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def define_batching(primitive: Primitive, rule: Callable[..., Sequence[Array]]) -> None:
+    """`rule(size, operands, axes, **params)` gives results that are mapped along axis 0."""
+
+    def batch(axis_data: Any, operands: Sequence[Array], axes: Axes, **params: Any) -> Any:
+        if all(axis is None for axis in axes):
+            results = primitive.bind(*operands, **params)
+            return results, [None] * len(results)
+        results = rule(axis_data.size, operands, axes, **params)
+        return results, [0] * len(results)
+
+    batching.fancy_primitive_batchers[primitive] = batch
+
+
+def into_copies(size: int, array: Array, axis: int | None) -> Array:
+    if axis is None:
+        array = jnp.broadcast_to(array, (size, *array.shape))
+    else:
+        array = jnp.moveaxis(array, axis, 0)
+    return array.reshape(size * array.shape[1], *array.shape[2:])
+
+
+def out_of_copies(size: int, copies: int, array: Array) -> Array:
+    return array.reshape(size, copies, *array.shape[1:])
+
+
+def into_batch(array: Array, axis: int) -> Array:
+    array = jnp.moveaxis(array, axis, 1)
+    return array.reshape(len(array), array.shape[1] * array.shape[2], *array.shape[3:])
+
+
+def out_of_batch(size: int, batch: int, array: Array) -> Array:
+    return array.reshape(len(array), size, batch, *array.shape[2:]).swapaxes(0, 1)

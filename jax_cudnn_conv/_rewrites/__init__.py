@@ -1,0 +1,29 @@
+"""Restates a convolution in a shape that cuDNN runs faster, or at all.
+
+A rewrite is a function from a problem to a `Restatement`, or to None where it does not apply.
+"""
+
+from .channel_padding import pad_channels
+from .dilation import undilate
+from .group_merging import merge_groups
+from .padding import crop, drop_dead_taps, pad_explicitly
+from .patches import patches_as_rows
+from .pixel_folding import fold_pixels
+from .restatement import Convolve, Restatement, Rewrite, map_back, run_restated
+from .space_to_depth import space_to_depth
+
+__all__ = ["REWRITES", "Convolve", "Restatement", "Rewrite", "map_back", "run_restated"]
+
+# Each is tried once, in this order, on what the ones before it left.
+REWRITES: tuple[Rewrite, ...] = (
+    drop_dead_taps,
+    crop,
+    undilate,
+    patches_as_rows,
+    space_to_depth,
+    fold_pixels,
+    merge_groups,
+    pad_channels,
+    crop,
+    pad_explicitly,
+)

@@ -1,0 +1,42 @@
+"""Joins narrow groups into wider ones with block-diagonal weights.
+
+The zeros let a NaN reach the other groups that its own is merged with, so depthwise layers, which
+promise otherwise, are left alone.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._problem import Problem
+from .restatement import Restatement
+
+_WIDTH = 64
+
+
+def merge_groups(problem: Problem) -> Restatement | None:
+    g = problem.geometry
+    if g.depthwise or not problem.tensor_cores:
+        return None
+    widest = max(g.group_channels, g.group_features)
+    vector = 16 // problem.dtype.itemsize
+    counts = [n for n in range(2, _WIDTH // widest + 1) if g.groups % n == 0]
+    if not counts:
+        return None
+    merged = max(
+        counts, key=lambda n: (n * g.group_channels % vector == n * g.group_features % vector == 0, n)
+    )
+    return merging(problem, merged)
+
+
+def merging(problem: Problem, merged: int) -> Restatement:
+    g = problem.geometry
+    channel_place = np.arange(merged * g.group_channels) // g.group_channels
+    feature_place = np.arange(g.features) // g.group_features % merged
+    on_diagonal = channel_place[:, None] == feature_place
+
+    def block_diagonal(w: Array) -> Array:
+        repeated = jnp.tile(w, (merged, 1))
+        return jnp.where(jnp.broadcast_to(on_diagonal, repeated.shape), repeated, 0)
+
+    return Restatement(g.but(groups=g.groups // merged), w=block_diagonal)

@@ -1,0 +1,58 @@
+"""Loads the native module and registers its handlers. No CUDA library is opened until a call runs."""
+
+import atexit
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import jax
+
+# Stored programs name these targets and carry this version; see docs/design.md before changing it.
+FORMAT_VERSION = 1
+TARGETS = {
+    op: f"jax_cudnn_conv_{op}_v{FORMAT_VERSION}"
+    for op in ("fprop", "dgrad", "wgrad", "bias_grad", "backward")
+}
+
+_LIBRARY_FOLDERS = ("cudnn/lib", "cu13/lib", "cuda_nvrtc/lib")
+
+
+def _load() -> ModuleType | ImportError:
+    try:
+        module = importlib.import_module("._native", __package__)
+    except ImportError as error:
+        return error
+    nvidia = importlib.util.find_spec("nvidia")
+    roots = (nvidia and nvidia.submodule_search_locations) or []
+    module.set_library_folders([f"{root}/{part}" for root in roots for part in _LIBRARY_FOLDERS])
+    module.set_kernel_folder(str(Path(str(module.__file__)).with_name("kernels")))
+    for target in TARGETS.values():
+        jax.ffi.register_ffi_target(target, module.handlers(), platform="CUDA")
+        jax.ffi.register_ffi_target_as_batch_partitionable(target)
+    atexit.register(module.wait_for_planning)
+    return module
+
+
+_loaded = _load()
+
+
+def native() -> ModuleType:
+    if isinstance(_loaded, ImportError):
+        raise RuntimeError(
+            f"jax_cudnn_conv's native module is not available to {sys.executable} ({_loaded}). "
+            'Build it on Linux with `pip install ".[cuda13]"` (or cuda12) in the project\'s folder, '
+            'or pass implementation="xla" to run in lax.'
+        ) from _loaded
+    return _loaded
+
+
+def is_nvidia(device: jax.Device) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+def require_native_on_gpu() -> None:
+    """A machine without a GPU may lower for one, as `jax.export` does, with no native module."""
+    if isinstance(_loaded, ImportError) and is_nvidia(jax.local_devices()[0]):
+        native()

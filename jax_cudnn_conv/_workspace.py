@@ -1,0 +1,42 @@
+"""How much scratch memory a call asks XLA for. Engines that need more are left out."""
+
+from math import lcm
+
+from ._geometry import ceil_div
+from ._problem import Problem
+
+_MIB = 2**20
+# The best engines for large dense layers need 16 MiB or less.
+_USUAL = 24 * _MIB
+_PARTIAL_SUMS = 4 * _MIB
+_MAX_PARTIAL_ROWS = 1024
+
+
+def _bytes(problem: Problem) -> tuple[int, int, int]:
+    size = problem.geometry.size
+    item = problem.dtype.itemsize
+    return size("x") * item, size("w") * item, size("y") * item
+
+
+def for_convolution(problem: Problem) -> int:
+    x, w, y = _bytes(problem)
+    wanted = min(_USUAL, _MIB + 8 * (x + w + y))
+    if not problem.tensor_cores:
+        # The engines that do without tensor cores work on channel-first copies.
+        wanted += x + w + y
+    elif problem.op == "wgrad":
+        wanted = max(wanted, _MIB + 4 * problem.geometry.size("w"))
+    limit = problem.options.workspace_limit
+    return wanted if limit is None else min(wanted, limit)
+
+
+def for_backward(problem: Problem) -> int:
+    """Room for the separate passes, in case they win. Their dz is no more limited than a call's."""
+    dz = ceil_div(_bytes(problem)[2], 256) * 256 if problem.activation != "identity" else 0
+    one_row = for_bias_grad(1, 1, problem.geometry.features, problem.dtype.itemsize)
+    return dz + max(for_convolution(problem.making("x")), one_row)
+
+
+def for_bias_grad(copies: int, rows: int, features: int, item_size: int) -> int:
+    row = copies * lcm(features, 16 // item_size) * max(4, item_size)
+    return row * max(1, min(_PARTIAL_SUMS // row, _MAX_PARTIAL_ROWS, rows))

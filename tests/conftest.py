@@ -1,0 +1,51 @@
+import os
+import tempfile
+
+# Several test processes share one GPU, and none of them touches the user's own cache.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "JAX_CUDNN_CONV_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="jax_cudnn_conv_tests")
+    os.environ["JAX_CUDNN_CONV_CACHE_DIR"] = _cache.name
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+from .support import stand_in  # noqa: E402
+from .support.platforms import ON_GPU  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail tests that would be skipped")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--require-gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped under --require-gpu: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="module", params=["gpu"] if ON_GPU else ["lax", "stand_in"])
+def backend(request):
+    """Without a GPU, tests run through lax and again through the GPU's lowering."""
+    if request.param == "stand_in":
+        with stand_in.installed():
+            yield request.param
+    else:
+        yield request.param
+
+
+@pytest.fixture(scope="module")
+def cpu_custom_calls():
+    """The GPU's lowering on CPU devices, whether or not there is a GPU."""
+    with stand_in.installed(), jax.default_device(jax.devices("cpu")[0]):
+        yield

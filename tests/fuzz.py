@@ -1,0 +1,134 @@
+"""A differential fuzzer over geometry, dtype, layout and transformation, against float64 NumPy.
+
+    python -m tests.fuzz --first 0 --count 2000 --jobs 16
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cudnn_conv as jcc
+
+from .support import reference
+from .support.cases import assert_close, random_case
+
+COPIES = 3
+
+
+def gradient(case):
+    case.check()
+
+
+def rematerialised(case):
+    inputs = case.inputs()
+
+    def step(x, w, bias, dy):
+        y, pullback = jax.vjp(jax.checkpoint(case.layer), x, w, bias)
+        return y, *pullback(dy)
+
+    case.compare(jax.jit(step)(*inputs), case.expected(*inputs), inputs[3])
+
+
+def _mapped(case, axes):
+    """vmap of the gradient, over the inputs that `axes` marks and always over dy."""
+    sets = [case.inputs(seed) for seed in range(COPIES)]
+    sets = [[own if axis == 0 else first for own, first, axis in zip(s, sets[0], axes)] for s in sets]
+    sets = [(*s[:3], case.away_from_kink(*s)) for s in sets]
+    stacked = [
+        np.stack(values) if axis == 0 and values[0] is not None else values[0]
+        for values, axis in zip(zip(*sets), axes)
+    ]
+    found = jax.jit(jax.vmap(case.step, axes))(*stacked)
+    for i, inputs in enumerate(sets):
+        own = [None if value is None else np.asarray(value)[i] for value in found]
+        case.compare(own, case.expected(*inputs), inputs[3])
+
+
+def per_example(case):
+    _mapped(case, (0, None, None, 0))
+
+
+def ensemble(case):
+    _mapped(case, (None, 0, 0, 0))
+
+
+def mapped_samples(case):
+    """The gradient of vmap, as Equinox takes it."""
+    inputs = case.inputs()
+
+    def step(x, w, bias, dy):
+        layer = jax.vmap(lambda x, w, b: case.layer(x[None], w, b)[0], (0, None, None))
+        y, pullback = jax.vjp(layer, x, w, bias)
+        return y, *pullback(dy)
+
+    case.compare(jax.jit(step)(*inputs), case.expected(*inputs), inputs[3])
+
+
+def forward_mode(case):
+    *primals, _ = case.inputs()
+    x_dot, w_dot, bias_dot, _ = case.inputs(seed=1)
+    _, found = jax.jit(lambda *a: jax.jvp(case.layer, a[:3], a[3:]))(*primals, x_dot, w_dot, bias_dot)
+    z_dot = case.preactivation(x_dot, primals[1], bias_dot)
+    z_dot += case.preactivation(primals[0], w_dot, None)
+    expected = z_dot * reference.SLOPES[case.activation](case.preactivation(*primals))
+    keep = case.away_from_kink(*primals, np.ones_like(expected))
+    assert_close(np.asarray(found, np.float64) * keep, expected * keep, case.kind, scale=2.0)
+
+
+TRANSFORMATIONS = (*[gradient] * 3, rematerialised, per_example, ensemble, mapped_samples, forward_mode)
+
+
+def run(seed):
+    rng = np.random.default_rng(seed)
+    case = random_case(rng)
+    transformation = TRANSFORMATIONS[rng.integers(len(TRANSFORMATIONS))]
+    # Tuning takes most of the time, and choosing by rule has to be right too.
+    options = jcc.options(autotune=bool(rng.integers(8) == 0))
+    try:
+        with jax.enable_x64(case.dtype == jnp.float64.dtype), options:
+            transformation(case)
+    except Exception as error:
+        error.add_note(f"{transformation.__name__} of {case}")
+        error.add_note(f"To reproduce: python -m tests.fuzz --first {seed} --count 1")
+        raise
+
+
+def _failure(seed):
+    try:
+        run(seed)
+    except Exception as error:
+        return "".join(traceback.format_exception_only(error))
+    finally:
+        if seed % 16 == 0:
+            jax.clear_caches()
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--jobs", type=int, default=1, help="processes, which share the GPU")
+    args = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    failed = 0
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        seeds = range(args.first, args.first + args.count)
+        for done, failure in enumerate(pool.map(_failure, seeds), 1):
+            if failure:
+                failed += 1
+                print(failure, flush=True)
+            if done % 100 == 0 or done == args.count:
+                print(f"{done - failed} passed, {failed} failed", flush=True)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,228 @@
+"""One layer to test: its inputs, our function for it, and the float64 answer."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cudnn_conv as jcc
+
+from . import reference
+
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+# For the largest error relative to the largest value: four roundings of the 16-bit types and TF32.
+TOLERANCE = {"bfloat16": 2**-6, "float16": 2**-9, "tf32": 2**-8, "float32": 1e-5, "float64": 1e-12}
+
+
+def assert_close(found, expected, kind="float32", what="result", scale=0.0):
+    """`scale` is the size of the terms, for a result that is a few sums which may cancel."""
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    assert found.shape == expected.shape, f"{what}: shape {found.shape}, not {expected.shape}"
+    assert np.isfinite(expected).all(), f"{what}: the expected values are not finite"
+    allowed = TOLERANCE[kind] * max(np.abs(expected).max(initial=0), scale)
+    error = np.abs(found - expected).max(initial=0)
+    assert error <= allowed, f"{what}: error {error:.3g} is above {allowed:.3g}"
+
+
+def assert_trees_close(found, expected, kind="float32"):
+    jax.tree.map(lambda a, b: assert_close(a, b, kind), found, expected)
+
+
+def normal(seed, *shape, dtype="float32", scale=1.0):
+    return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(jnp.dtype(dtype))
+
+
+@dataclass(frozen=True)
+class Case:
+    x: tuple
+    window: tuple
+    features: int
+    strides: object = 1
+    padding: object = "SAME"
+    dilation: object = 1
+    groups: int = 1
+    activation: str = "sigmoid"
+    bias: bool = True
+    dtype: str = "float32"
+    precision: str = "highest"
+    transposed: bool = False  # With transpose_kernel and use_consistent_padding.
+    layout: object = None  # Strings for lax, with the spatial axes named 0, 1 and 2.
+    implementation: object = None
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    @property
+    def kind(self):
+        return "tf32" if self.dtype == "float32" and self.precision != "highest" else self.dtype
+
+    @property
+    def rank(self):
+        return len(self.window)
+
+    def _each(self, value):
+        return (value,) * self.rank if isinstance(value, int) else tuple(value)
+
+    def convolution(self):
+        sizes, strides, dilation = self.x[1:-1], self._each(self.strides), self._each(self.dilation)
+        others, lows = [], []
+        for axis, (size, k, s, d) in enumerate(zip(sizes, self.window, strides, dilation)):
+            reach = (k - 1) * d + 1
+            if self.transposed and self.padding == "SAME":
+                low = 0 if s >= reach else reach - 1 - (reach + s - 1) // 2
+                high = reach - s - low
+            elif self.padding in ("SAME", "SAME_LOWER"):
+                total = max((-(-size // s) - 1) * s + reach - size, 0)
+                low = (total + (self.padding == "SAME_LOWER")) // 2
+                high = total - low
+            elif self.padding == "VALID":
+                low, high = 0, min(reach - s, 0) if self.transposed else 0
+            else:
+                low, high = (reach - 1, 0) if self.padding == "CAUSAL" else self.padding[axis]
+            lows.append(low)
+            if self.transposed:
+                others.append(max((size - 1) * s + reach - low - high, 0))
+            else:
+                others.append(max((size + low + high - reach) // s + 1, 0))
+        x_size, y_size = (others, sizes) if self.transposed else (sizes, others)
+        return reference.Convolution(x_size, y_size, self.window, strides, dilation, lows, self.groups)
+
+    def inputs(self, seed=0):
+        """x, w, bias and the output's gradient, channel-last."""
+        conv, channels = self.convolution(), self.x[-1]
+        inner = (channels // self.groups, self.features)
+        if self.transposed:
+            inner = (self.features // self.groups, channels)
+        scale = max(prod(self.window) * channels // self.groups, 1) ** -0.5
+        x = normal([seed, 0], *self.x, dtype=self.dtype)
+        w = normal([seed, 1], *self.window, *inner, dtype=self.dtype, scale=scale)
+        bias = normal([seed, 2], self.features, dtype=self.dtype, scale=0.5) if self.bias else None
+        size = conv.x_size if self.transposed else conv.y_size
+        dy = normal([seed, 3], self.x[0], *size, self.features, dtype=self.dtype)
+        return x, w, bias, self.away_from_kink(x, w, bias, dy)
+
+    def away_from_kink(self, x, w, bias, dy):
+        """Rounding may put relu's input on either side of 0, so no gradient comes through there."""
+        if self.activation != "relu":
+            return dy
+        return (dy * (np.abs(self.preactivation(x, w, bias)) > 0.05)).astype(dy.dtype)
+
+    def preactivation(self, x, w, bias):
+        conv = self.convolution()
+        z = conv.dgrad(x, w) if self.transposed else conv.fprop(x, w)
+        return z if bias is None else z + np.asarray(bias, np.float64)
+
+    def expected(self, x, w, bias, dy):
+        """y, dx, dw and the bias gradient."""
+        conv, z = self.convolution(), self.preactivation(x, w, bias)
+        dz = np.asarray(dy, np.float64) * reference.SLOPES[self.activation](z)
+        if self.transposed:
+            dx, dw = conv.fprop(dz, w), conv.wgrad(dz, x)
+        else:
+            dx, dw = conv.dgrad(dz, w), conv.wgrad(x, dz)
+        dbias = None if bias is None else dz.sum(tuple(range(dz.ndim - 1)))
+        return reference.ACTIVATIONS[self.activation](z), dx, dw, dbias
+
+    def layer(self, x, w, bias):
+        """Channel-last on the outside, whatever the layout of the call."""
+        keywords = {
+            name: getattr(self, name)
+            for name in ("activation", "strides", "padding", "dilation", "groups", "precision")
+        }
+        function = jcc.conv
+        if self.transposed:
+            function = jcc.conv_transpose
+            keywords |= {"transpose_kernel": True, "use_consistent_padding": True}
+        if self.layout is None:
+            return function(x, w, bias, implementation=self.implementation, **keywords)
+        spatial = "012"[: self.rank]
+        data, weights = f"N{spatial}C", f"{spatial}IO"
+        x = jnp.transpose(x, [data.index(axis) for axis in self.layout[0]])
+        w = jnp.transpose(w, [weights.index(axis) for axis in self.layout[1]])
+        y = function(
+            x, w, bias, dimension_numbers=self.layout, implementation=self.implementation, **keywords
+        )
+        return y.transpose([self.layout[2].index(axis) for axis in data])
+
+    def step(self, x, w, bias, dy):
+        y, pullback = jax.vjp(self.layer, x, w, bias)
+        return y, *pullback(dy)
+
+    def compare(self, found, expected, dy):
+        # dw and the bias gradient sum about this much noise, and may be a handful of values.
+        noise = np.sqrt(np.sum(np.asarray(dy, np.float64) ** 2) / max(self.features, 1)) / 2
+        scales = {"y": 1.0, "dx": 0.5, "dw": noise, "dbias": noise}
+        for (what, scale), value, want in zip(scales.items(), found, expected, strict=True):
+            if want is not None:
+                assert value.dtype == self.dtype, f"{what} is {value.dtype}"
+                assert_close(value, want, self.kind, what, scale)
+
+    def check(self, seed=0):
+        inputs = self.inputs(seed)
+        with jax.enable_x64(self.dtype == "float64"):
+            self.compare(jax.jit(self.step)(*inputs), self.expected(*inputs), inputs[3])
+
+
+def random_case(rng):
+    """Small, with every family, awkward sizes and any layout."""
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    rank = pick(1, 1, 2, 2, 2, 3)
+    family = pick("dense", "dense", "narrow", "thin", "depthwise", "grouped")
+    groups = 1
+    if family == "dense":
+        channels, features = pick(8, 16, 24, 40, 64), pick(8, 16, 32, 72)
+    elif family == "narrow":
+        channels, features = pick(5, 6, 7, 12, 20), pick(5, 6, 9, 10, 33)
+    elif family == "thin":
+        channels, features = rng.permutation([pick(1, 2, 3, 4), pick(1, 2, 3, 8, 11, 24, 70)])
+    elif family == "depthwise":
+        groups = channels = pick(2, 3, 8, 12, 20, 36)
+        features = channels * pick(1, 1, 1, 2, 3)
+    else:
+        groups = pick(2, 3, 4, 6)
+        channels, features = groups * pick(2, 3, 4, 8), groups * pick(1, 2, 4, 5, 8)
+    sizes = [int(rng.integers(1, (60, 20, 9)[rank - 1])) for _ in range(rank)]
+    window = tuple(pick(1, 2, 3, 3, *((4, 5, 7) if rank < 3 else ())) for _ in range(rank))
+    strides = tuple(pick(1, 1, 1, 2, 2, 3, k) for k in window)
+    dilation = tuple(pick(1, 1, 1, 1, 2, 3, 8) for _ in range(rank))
+    transposed = pick(False, False, False, True)
+    padding = pick("SAME", "SAME", "VALID", None, None)
+    if padding is None:
+        # Neither direction may crop more than there is.
+        padding = tuple(
+            (int(rng.integers(-((size - 1) // 2), 4)), int(rng.integers(-((size - 1) // 2), 4)))
+            for size in (min(size, 5) for size in sizes)
+        )
+        if transposed:
+            padding = tuple(tuple(min(p, (n - 1) // 2) for p in pair) for pair, n in zip(padding, sizes))
+    elif padding == "SAME" and not transposed:
+        padding = pick("SAME", "SAME", "SAME_LOWER", "CAUSAL" if rank == 1 else "SAME")
+    spatial = "012"[:rank]
+    layout = pick(None, None, (f"NC{spatial}", f"OI{spatial}", f"NC{spatial}"), "any")
+    if layout == "any":
+        # The strides follow the order of the weights' spatial axes, so those stay in order.
+        weights = list(spatial)
+        for letter in "IO":
+            weights.insert(rng.integers(len(weights) + 1), letter)
+        x_order, y_order = ("".join(rng.permutation(list(f"NC{spatial}"))) for _ in range(2))
+        layout = (x_order, "".join(weights), y_order)
+    return Case(
+        (pick(1, 2, 3, 5), *sizes, int(channels)),
+        window,
+        int(features),
+        strides,
+        padding,
+        dilation,
+        groups,
+        activation=pick(*reference.ACTIVATIONS),
+        bias=pick(True, True, False),
+        dtype=pick("bfloat16", "bfloat16", "float16", "float32", "float32", "float64"),
+        precision=pick("default", "highest"),
+        transposed=transposed,
+        layout=layout,
+    )

@@ -1,0 +1,54 @@
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import jax
+
+ON_GPU = jax.default_backend() == "gpu"
+ROOT = Path(__file__).parents[2]
+
+
+def cuda_text(fn, *args):
+    """The program as lowered for a GPU, which takes none."""
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def problems_in(text):
+    """The `problem` attributes of a lowered program."""
+    return [found.replace("\\22", '"') for found in re.findall(r'problem = "([^"]*)"', text)]
+
+
+def calls_in(text):
+    """Counts our custom calls by operation, and XLA's convolutions and loops."""
+    calls = Counter(re.findall(r"custom_call @jax_cudnn_conv_(\w+?)_v1", text))
+    calls += Counter(re.findall(r"stablehlo\.(convolution|while)", text))
+    return dict(calls)
+
+
+def cuda_calls(fn, *args):
+    return calls_in(cuda_text(fn, *args))
+
+
+def start_python(code, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    out, err = process.communicate(timeout=900)
+    assert process.returncode == 0, out + err
+    return out, err
+
+
+def run_python(code, **environment):
+    return finish(start_python(code, **environment))

@@ -1,0 +1,97 @@
+"""Runs the GPU's lowering on the CPU: the same rewrites and custom calls, with NumPy behind them."""
+
+import ctypes
+import json
+import traceback
+from contextlib import contextmanager
+from functools import cache, partial
+from math import prod
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import mlir
+
+from jax_cudnn_conv._primitives import common
+from jax_cudnn_conv._runtime import TARGETS, native
+
+from . import reference
+from .compiler import load_library
+
+# (problem, slices) for each call that has run on a device.
+calls = []
+_errors = []
+_depth = 0
+
+
+def _buffers(layout, count):
+    position = 0
+    for _ in range(count):
+        address, rank = layout[position : position + 2]
+        yield address, tuple(layout[position + 2 : position + 2 + rank])
+        position += 2 + rank
+
+
+def _solve(text, operand_count, result_count, layout):
+    problem = json.loads(text)
+    dtype = jnp.dtype(problem["dtype"])
+    *buffers, (_, workspace) = _buffers(layout, operand_count + result_count)
+    slices = workspace[0]
+    assert workspace[1] >= problem["workspace"]
+    # The native module's own parser says which buffers it would accept.
+    inputs, outputs = native().buffer_shapes(text)
+    assert [shape for _, shape in buffers] == [(slices, *shape) for shape in inputs + outputs]
+    arrays = [
+        np.frombuffer((ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address), dtype)
+        .reshape(shape)
+        for address, shape in buffers
+    ]
+    calls.append((problem, slices))
+    with np.errstate(all="ignore"):
+        for i in range(slices):
+            values = reference.solve(problem, [array[i] for array in arrays[:operand_count]])
+            for array, value in zip(arrays[operand_count:], values, strict=True):
+                array[i] = value
+
+
+@ctypes.CFUNCTYPE(
+    ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int64)
+)
+def _solver(text, *arguments):
+    try:
+        _solve(text.decode(), *arguments)
+    except Exception:
+        _errors.append(ctypes.create_string_buffer(traceback.format_exc().encode()))
+        return ctypes.addressof(_errors[-1])
+    return None
+
+
+@cache
+def _register():
+    source = Path(__file__).with_suffix(".cc").read_text()
+    library = load_library({"main.cc": source}, f"-I{jax.ffi.include_dir()}")
+    library.set_solver(_solver)
+    for target in TARGETS.values():
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.stand_in), platform="cpu")
+    return library
+
+
+def _lower_on_cpu_with(rule_for):
+    for primitive in common.GPU_FORMS:
+        mlir.register_lowering(primitive, rule_for(primitive), platform="cpu")
+    jax.clear_caches()
+
+
+@contextmanager
+def installed():
+    global _depth
+    _register()
+    _lower_on_cpu_with(common.gpu_lowering)
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
+        if _depth == 0:
+            _lower_on_cpu_with(lambda p: partial(common.lower_through, common.OTHER_FORMS[p]))

@@ -1,0 +1,92 @@
+"""Our depthwise and thin kernels: every configuration, not only the one that wins."""
+
+import json
+
+import pytest
+
+from jax_cudnn_conv._runtime import native
+
+from .support import reference
+from .support.cases import Case, assert_close, normal
+from .support.emulator import run_stencil
+from .support.platforms import cuda_text, problems_in
+
+HALF = {"dtype": "bfloat16"}
+AWKWARD = {
+    "depthwise_3x3": Case((3, 13, 17, 24), (3, 3), 24, groups=24, **HALF),
+    "odd_channels": Case((2, 9, 11, 7), (3, 5), 7, groups=7, activation="relu", **HALF),
+    "many_channels": Case((1, 5, 6, 1100), (3, 3), 1100, groups=1100, activation="tanh"),
+    "strided": Case((2, 15, 14, 12), (5, 5), 12, 2, groups=12, activation="silu", **HALF),
+    "stride_3_and_5": Case((2, 16, 23, 6), (2, 7), 6, (3, 5), groups=6, bias=False),
+    "dilated": Case((2, 14, 19, 8), (3, 3), 8, dilation=(2, 5), groups=8, activation="gelu"),
+    "strided_dilated": Case((2, 17, 21, 4), (3, 3), 4, 2, dilation=(3, 2), groups=4, **HALF),
+    "large_window": Case((2, 12, 15, 6), (13, 13), 6, groups=6, activation="identity", **HALF),
+    "multiplier": Case((2, 8, 9, 6), (3, 3), 18, groups=6, **HALF),
+    "valid": Case((2, 9, 10, 10), (3, 3), 10, padding="VALID", groups=10, dtype="float16"),
+    "wide_padding": Case((2, 5, 6, 4), (3, 3), 4, padding=((4, 1), (0, 5)), groups=4),
+    "causal": Case((3, 45, 40), (4,), 40, padding="CAUSAL", groups=40, activation="silu", **HALF),
+    "causal_dilated": Case((2, 37, 6), (3,), 6, 1, "CAUSAL", 4, groups=6, activation="gelu"),
+    "long_1d": Case((2, 50, 12), (31,), 12, groups=12, activation="silu", **HALF),
+    "volume": Case((2, 5, 6, 7, 8), (3, 3, 3), 8, (2, 1, 1), groups=8, **HALF),
+    "mask_head": Case((2, 9, 13, 64), (1, 1), 1, **HALF),
+    "rgb_out": Case((2, 11, 13, 22), (3, 3), 3, **HALF),
+    "wide_to_thin": Case((1, 6, 7, 330), (3, 3), 2, activation="silu"),
+    "gate": Case((2, 15, 18, 2), (7, 7), 1, **HALF),
+    "gray_in": Case((2, 13, 11, 1), (3, 3), 32),
+    "rgb_stem": Case((2, 15, 17, 3), (3, 3), 20, 2, activation="relu", dtype="float16"),
+    "upsampling": Case((1, 4, 5, 3, 16), (3, 3, 3), 1, 2, transposed=True, **HALF),
+    "depthwise_up": Case((2, 6, 7, 10), (4, 4), 10, 2, groups=10, activation="silu", transposed=True),
+}
+every_layer = pytest.mark.parametrize("case", AWKWARD.values(), ids=AWKWARD)
+
+
+def problems_of(case):
+    """The step's own calls, and the separate passes of a backward that may run as one."""
+    x, w, bias, dy = case.inputs()
+
+    def separately(x, w, bias, dy):
+        return case.step(x, w, bias, dy)[1], case.step(x, w + 1, bias, dy)[2]
+
+    texts = [cuda_text(fn, x, w, bias, dy) for fn in (case.step, separately)]
+    found = dict.fromkeys(problem for text in texts for problem in problems_in(text))
+    return [problem for problem in found if json.loads(problem)["op"] != "bias_grad"]
+
+
+@every_layer
+def test_each_pass_has_a_kernel(case):
+    offered = {json.loads(p)["op"] for p in problems_of(case) if native().stencil_kernels(p)}
+    assert offered >= {"fprop", "dgrad", "wgrad"}
+
+
+@every_layer
+def test_kernels_compile_for_ampere_and_hopper(case):
+    for problem in problems_of(case):
+        for kernel, architecture in zip(native().stencil_kernels(problem), (80, 90)):
+            assert native().compile(kernel["source"], architecture).startswith(b"\x7fELF")
+
+
+@every_layer
+def test_best_and_last_configuration_on_the_emulator(case):
+    case = case.but(dtype="bfloat16") if case.dtype == "float16" else case
+    for text in problems_of(case):
+        shapes = native().buffer_shapes(text)[0]
+        operands = [normal(i, *shape, dtype=case.dtype, scale=0.5) for i, shape in enumerate(shapes)]
+        expected = reference.solve(json.loads(text), operands)
+        kernels = native().stencil_kernels(text)
+        for kernel in kernels[:1] + kernels[1:][-1:]:
+            for found, want in zip(run_stencil(text, kernel, operands), expected, strict=True):
+                assert_close(found, want, case.kind, f"{kernel['name']} for {text}", scale=1)
+
+
+@pytest.mark.gpu
+@every_layer
+def test_every_configuration_on_the_gpu(case):
+    for problem in problems_of(case):
+        findings = native().survey(problem, "stencil")
+        assert len(findings) == len(native().stencil_kernels(problem))
+        assert [(name, fault) for name, _, fault in findings if fault] == [], problem
+
+
+@every_layer
+def test_layer(backend, case):
+    case.check()
