@@ -5,32 +5,25 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from ._activations import ACTIVATIONS
 from ._kernel_rules import recomputes_preactivation
 from ._primitives import backward, convolve, residuals
-from ._primitives.derivatives import INPUTS, Names
+from ._primitives.derivatives import INPUTS, Names, convolve_saveably
 from ._problem import Problem
-
-CHECKPOINT_NAME = "jax_cudnn_conv"
 
 
 def layer(problem: Problem, a: Array, b: Array, bias: Array | None) -> Array:
     if bias is None and problem.activation == "identity":
         # As the bare primitive it can be transposed, like lax's.
-        return _named(problem, a, b, None)[0]
+        return convolve(problem, a, b)[0]
     return _fused(problem, a, b, bias)
-
-
-def _named(problem: Problem, a: Array, b: Array, bias: Array | None) -> list[Array]:
-    return [checkpoint_name(result, CHECKPOINT_NAME) for result in convolve(problem, a, b, bias)]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _with_vjp(problem: Problem, wanted: Names, a: Array, w: Array, bias: Array | None) -> Array:
-    return _named(problem, a, w, bias)[0]
+    return convolve(problem, a, w, bias)[0]
 
 
 def _forward(
@@ -38,7 +31,7 @@ def _forward(
 ) -> tuple[Array, dict[str, Array]]:
     recompute = recomputes_preactivation(problem) and wanted[:2] == ("a", "w")
     keep = ACTIVATIONS[problem.activation].saves_preactivation and not recompute
-    results = _named(problem.but(keep_preactivation=keep), a, w, bias)
+    results = convolve_saveably(problem.but(keep_preactivation=keep), a, w, bias)
     known = {"a": a, "w": w, "bias": bias} | ({} if recompute else {"saved": results[-1]})
     return results[0], residuals(problem, wanted, known)
 

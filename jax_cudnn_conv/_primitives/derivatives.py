@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, partial_eval
@@ -27,6 +28,11 @@ from .convolution import conv_p, convolve, make
 
 INPUTS = ("a", "w", "bias")
 Names = tuple[str, ...]
+
+
+def convolve_saveably(problem: Problem, *operands: Any) -> list[Array]:
+    """The forward pass under differentiation, named for `jax.checkpoint`'s policies."""
+    return [checkpoint_name(result, "jax_cudnn_conv") for result in convolve(problem, *operands)]
 
 
 def residuals(problem: Problem, wanted: Sequence[str], known: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,7 +183,7 @@ def _conv_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, problem: Pro
         terms = [convolve(problem, a, b)[0] for a, b in pairs if a is not None and b is not None]
         return convolve(problem, *primals), [sum(terms[1:], terms[0])]
     keep = problem.keep_preactivation or ACTIVATIONS[problem.activation].saves_preactivation
-    results = convolve(problem.but(keep_preactivation=keep), *primals)
+    results = convolve_saveably(problem.but(keep_preactivation=keep), *primals)
     known["saved"] = results[-1]
     stages = [problem.but(keep_preactivation=False), problem.making(problem.result)]
     count = 1 + problem.keep_preactivation

@@ -1,0 +1,173 @@
+"""What a GPU would be asked to run. None of this needs one."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_cudnn_conv as jcc
+from jax_cudnn_conv._runtime import native
+
+from .support.cases import Case
+from .support.platforms import cuda_calls, cuda_text, problems_in, run_python
+
+DENSE = Case((4, 16, 16, 64), (3, 3), 64, dtype="bfloat16")
+DEPTHWISE = DENSE.but(groups=64)
+
+
+def gradient(case, argnums=(0, 1, 2)):
+    return jax.grad(lambda *args: case.layer(*args).sum(), argnums)
+
+
+def problems(fn, *args):
+    return {p["op"]: p for p in map(json.loads, problems_in(cuda_text(fn, *args)))}
+
+
+@pytest.mark.parametrize(
+    ("argnums", "expected"),
+    [((0, 1, 2), ["dgrad", "wgrad"]), (0, ["dgrad"]), (1, ["wgrad"]), (2, [])],
+)
+def test_only_the_gradients_asked_for_are_computed(argnums, expected):
+    calls = cuda_calls(gradient(DENSE, argnums), *DENSE.inputs()[:3])
+    assert calls == dict.fromkeys(["fprop", "bias_grad", *expected], 1)
+
+
+def test_a_gradient_dropped_later_is_not_computed():
+    found = problems(lambda *args: gradient(DEPTHWISE)(*args)[1], *DEPTHWISE.inputs()[:3])
+    assert set(found) == {"fprop", "bias_grad", "wgrad"}
+    assert "bias_grad" not in found["bias_grad"]
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_depthwise_backward_is_one_call(bias):
+    case = DEPTHWISE.but(bias=bias, activation="sigmoid" if bias else "identity")
+    assert cuda_calls(case.step, *case.inputs()) == {"fprop": 1, "backward": 1}
+
+
+def test_cudnn_leaves_our_kernels_out():
+    case = DEPTHWISE.but(implementation="cudnn")
+    found = problems(case.step, *case.inputs())
+    assert set(found) == {"fprop", "bias_grad", "dgrad", "wgrad"}
+    assert not any(problem.get("kernels") for problem in found.values())
+
+
+def test_xla_has_no_custom_call():
+    case = DENSE.but(implementation="xla")
+    assert cuda_calls(case.step, *case.inputs()) == {"convolution": 3}
+
+
+def test_grad_runs_the_custom_vjp_rule(monkeypatch):
+    from jax_cudnn_conv import _layer
+
+    assert "custom_vjp" in str(jax.make_jaxpr(DENSE.layer)(*DENSE.inputs()[:3]))
+    rule = _layer.backward
+    monkeypatch.setattr(_layer, "backward", lambda p, wanted, dy, kept: rule(p, wanted, 0 * dy, kept))
+    case = Case((1, 7, 5), (2,), 3)
+    assert not gradient(case, 0)(*case.inputs()[:3]).any()
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "tanh", "relu", "silu", "gelu"])
+def test_what_is_saved_for_the_backward_pass(activation):
+    case = DENSE.but(activation=activation, features=128)
+    x, w, bias, dy = case.inputs()
+    assert "keep_preactivation" not in problems(case.layer, x, w, bias)["fprop"]
+    kept = "keep_preactivation" in problems(case.step, x, w, bias, dy)["fprop"]
+    assert kept == (activation in ("silu", "gelu"))
+    _, pullback = jax.eval_shape(lambda *args: jax.vjp(case.layer, *args), x, w, bias)
+    assert sorted(leaf.size for leaf in jax.tree.leaves(pullback)) == [x.size, w.size, dy.size]
+
+
+def test_a_short_depthwise_window_is_recomputed_rather_than_saved():
+    case = Case((2, 64, 32), (4,), 32, padding="CAUSAL", groups=32, activation="silu")
+    found = problems(case.step, *case.inputs())
+    assert found["backward"]["recompute"]
+    assert "keep_preactivation" not in found["fprop"]
+
+
+def test_conv_transpose_is_a_dgrad_with_its_epilogue():
+    case = DENSE.but(transposed=True, strides=2, activation="relu")
+    text = cuda_text(case.layer, *case.inputs()[:3])
+    (problem,) = map(json.loads, problems_in(text))
+    assert (problem["op"], problem["activation"], problem["bias"]) == ("dgrad", "relu", True)
+    assert problem["y_size"] == [16, 16]
+
+
+def test_options_reach_the_backward_pass_and_jit_s_key():
+    inputs = DENSE.inputs()[:3]
+
+    def loss(*args):
+        with jcc.options(autotune=False, deterministic=True, workspace_limit=4096):
+            return DENSE.layer(*args).sum()
+
+    wgrad = problems(jax.grad(loss, 1), *inputs)["wgrad"]
+    assert (wgrad["deterministic"], wgrad["workspace"], "autotune" in wgrad) == (True, 4096, False)
+    layer = jax.jit(DENSE.layer)
+    assert "engine" not in problems(layer, *inputs)["fprop"]
+    with jcc.options(engines={"fprop": "direct"}), jcc.options(engines={"wgrad": "other"}):
+        assert problems(layer, *inputs)["fprop"]["engine"] == "direct"
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--xla_gpu_deterministic_ops", True),
+        ("--a --xla_gpu_deterministic_ops=true", True),
+        ("--xla_gpu_deterministic_ops=false", False),
+    ],
+)
+def test_xla_s_flag_makes_deterministic_the_default(monkeypatch, flags, expected):
+    inputs = DENSE.inputs()[:3]
+    jnp.zeros(1)  # XLA reads its flags once, and must not see these.
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    assert ("deterministic" in problems(lambda *a: DENSE.layer(*a), *inputs)["fprop"]) == expected
+
+
+def test_lowering_is_the_same_in_every_process_and_loads_no_cudnn():
+    out, _ = run_python(
+        """
+        from pathlib import Path
+        from tests.test_lowering import DENSE, cuda_text
+        def loaded():
+            return "libcudnn" in Path("/proc/self/maps").read_text()
+        before = loaded()  # JAX's own CUDA plugin loads it.
+        print(cuda_text(DENSE.step, *DENSE.inputs()), end="")
+        assert loaded() == before
+        """,
+        PYTHONHASHSEED=7,
+    )
+    assert out == cuda_text(DENSE.step, *DENSE.inputs())
+
+
+# Programs exported by earlier releases carry attributes like this one, so it must stay readable.
+VERSION_1 = (
+    '{"activation":"sigmoid","autotune":true,"batch":4,"bias":true,"channels":64,"dilation":[1,1],'
+    '"dtype":"bfloat16","features":64,"groups":1,"kernels":true,"op":"fprop","pad_low":[1,1],'
+    '"strides":[1,1],"version":1,"window":[3,3],"workspace":3735552,"x_size":[16,16],"y_size":[16,16]}'
+)
+
+
+def test_version_1_attributes_are_read():
+    image = [4, 16, 16, 64]
+    assert native().buffer_shapes(VERSION_1) == ([image, [64, 3, 3, 64], [64]], [image])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "format version 2"),
+        ({"op": "fft"}, "unknown name 'fft'"),
+        ({"groups": 0}, "must be from 1"),
+        ({"groups": 5}, "groups must divide"),
+        ({"window": [3]}, "window has the wrong length"),
+        ({"strides": [0, 1]}, "must be from 1"),
+        ({"y_size": [2, 2]}, "padding that is negative"),
+        ({"batch": 2**30}, "more than 2\\^31 - 1 elements"),
+        ({"batch": "four"}, "type must be number"),
+        ({"activation": "a; b"}, "lower-case name"),
+    ],
+)
+def test_the_native_module_refuses_bad_attributes(change, message):
+    with pytest.raises(ValueError, match=message):
+        native().buffer_shapes(json.dumps(json.loads(VERSION_1) | change))

@@ -1,0 +1,70 @@
+"""Each rewrite, on layers that its rule picks, equals the reference in all three passes."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from . import fuzz
+from .support.cases import Case
+from .support.platforms import cuda_calls, cuda_text, problems_in
+
+# TF32 problems get the rewrites too. Through the stand-in they are exact, so any slip shows.
+FAST = {"precision": "default"}
+
+# A layer, the pass that is rewritten, and what cuDNN is then given.
+REWRITTEN = {
+    "fold": (Case((2, 6, 16, 8), (3, 3), 8, **FAST), "fprop", {"channels": 32, "x_size": [6, 4]}),
+    "fold_odd_width": (Case((2, 5, 19, 6), (3, 5), 5, **FAST), "wgrad", {"features": 40}),
+    "fold_3d": (Case((1, 3, 4, 9, 16), (3, 3, 3), 16, **FAST), "dgrad", {"channels": 32}),
+    "fold_strided": (Case((2, 41, 5), (2,), 6, 3, **FAST), "fprop", {"strides": [1]}),
+    "pad_channels": (Case((2, 5, 5, 34), (3, 3), 33, **FAST), "fprop", {"channels": 36, "features": 36}),
+    "pad_groups": (Case((2, 7, 70), (3,), 66, groups=2, **FAST), "wgrad", {"channels": 72}),
+    "stem": (Case((2, 23, 33, 3), (7, 7), 64, 2, **FAST), "fprop", {"strides": [1, 1]}),
+    "depth_to_space": (
+        Case((2, 6, 7, 64), (5, 4), 6, 2, transposed=True, activation="silu", **FAST),
+        "dgrad",
+        {"strides": [1, 1], "bias": True},
+    ),
+    "vocoder": (Case((2, 9, 64), (16,), 32, 8, transposed=True, **FAST), "dgrad", {"strides": [1]}),
+    "patches": (Case((2, 30, 28, 3), (14, 14), 64, 14, "VALID", **FAST), "fprop", {"window": [1, 1]}),
+    "patch_rows": (Case((2, 6, 8, 32), (2, 2), 64, 2, **FAST), "wgrad", {"window": [2, 1]}),
+    "dilated_1d": (Case((2, 50, 32), (3,), 32, 1, ((7, 2),), 5), "wgrad", {"dilation": [1, 1]}),
+    "dilated_far": (Case((2, 700, 32), (2,), 32, 1, "CAUSAL", 256), "fprop", {"window": [2, 1]}),
+    "dilated_3d": (
+        Case((2, 20, 7, 23, 8), (3, 2, 3), 8, (1, 2, 1), ((4, 13), (0, 1), (11, 0)), (9, 2, 8)),
+        "dgrad",
+        {"batch": 144},
+    ),
+    "dead_taps": (Case((2, 6, 20, 8), (3, 3), 8, dilation=12), "fprop", {"window": [1, 3]}),
+    "merge_groups": (Case((2, 6, 5, 96), (3, 3), 48, groups=24, **FAST), "fprop", {"groups": 2}),
+    "uneven_padding": (Case((2, 8, 8, 8), (3, 3), 8, 2, dtype="float64"), "fprop", {"x_size": [9, 9]}),
+}
+
+
+@pytest.mark.parametrize(("case", "op", "expected"), REWRITTEN.values(), ids=REWRITTEN)
+def test_rewrite(backend, case, op, expected):
+    inputs = case.inputs()
+    with jax.enable_x64(case.dtype == "float64"):
+        problems = map(json.loads, problems_in(cuda_text(case.step, *inputs)))
+        problem = next(problem for problem in problems if problem["op"] == op)
+        assert {key: problem[key] for key in expected} == expected
+        judged = case if backend == "gpu" else case.but(precision="highest")
+        judged.compare(jax.jit(case.step)(*inputs), case.expected(*inputs), inputs[3])
+
+
+@pytest.mark.parametrize(
+    ("case", "grouped"),
+    [
+        (Case((1, 8, 8, 32), (3, 3), 32), True),
+        (Case((2, 8, 7, 32), (1, 1), 16, 2), False),
+        (Case((1, 9, 8, 3), (3, 3), 32, padding=((0, 2), (-1, 1)), dilation=(1, 2)), False),
+    ],
+)
+def test_per_example_gradients_are_one_wgrad_or_one_product(backend, case, grouped):
+    x, w, bias, dy = case.inputs()
+    step = jax.vmap(case.step, (0, None, None, 0))
+    calls = cuda_calls(step, np.stack([x] * 3), w, bias, np.stack([dy] * 3))
+    assert calls == {"fprop": 1, "bias_grad": 1, "dgrad": 1} | ({"wgrad": 1} if grouped else {})
+    fuzz.per_example(case)
