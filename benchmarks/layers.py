@@ -58,7 +58,11 @@ class TorchWorkers:
 def compile_step(layer: Layer, contender: str, which: str) -> Any:
     step = layer.step(contender, which)
     with jax.enable_x64(layer.dtype == "float64"):
-        return jax.jit(lambda sets: [step(*one) for one in sets]).lower([layer.types()] * SETS).compile()
+        return (
+            jax.jit(lambda sets: [step(*one) for one in sets])
+            .lower([layer.types()] * SETS)
+            .compile()
+        )
 
 
 def tune(layer: Layer, steps: dict[Any, Any], noise: jax.Array) -> None:
@@ -128,7 +132,9 @@ def run(layers: Sequence[Layer], with_torch: Sequence[Layer] = ()) -> tuple[Rate
     # Each contender tunes itself by timing, so they take turns.
     with ThreadPoolExecutor(cores) as pool:
         progress(f"compiling {len(layers)} layers")
-        keys = [(layer, name, which) for layer in layers for name in ("lax", "ours") for which in PASSES]
+        keys = [
+            (layer, name, which) for layer in layers for name in ("lax", "ours") for which in PASSES
+        ]
         compiled = pool.map(lambda key: compile_step(*key), keys)
         steps = {(layer.name, *rest): step for (layer, *rest), step in zip(keys, compiled)}
     with ThreadPoolExecutor(min(cores, 6)) as pool:
@@ -141,7 +147,9 @@ def run(layers: Sequence[Layer], with_torch: Sequence[Layer] = ()) -> tuple[Rate
 
     rates = measure_rates()
     device = jax.devices()[0].device_kind
-    print(f"{device}: {rates.flops / 1e12:.0f} TFLOP/s, {rates.bytes / 1e12:.2f} TB/s; microseconds")
+    print(
+        f"{device}: {rates.flops / 1e12:.0f} TFLOP/s, {rates.bytes / 1e12:.2f} TB/s; microseconds"
+    )
     heads = "".join(f"{key:>7}" for key in _COLUMNS)
     print(f"{'fwd | train':18} |{heads}  vs lax |{heads}  vs lax | error")
     results = []
@@ -164,10 +172,16 @@ def main() -> int:
     args = parser.parse_args()
     if args.sweep and args.torch is not None:
         parser.error("--torch takes the listed layers only")
-    layers = select(sweep_layers(args.sweep, args.seed) if args.sweep else reference_layers(), args.names)
+    layers = select(
+        sweep_layers(args.sweep, args.seed) if args.sweep else reference_layers(), args.names
+    )
     rates, results = run(layers, [] if args.torch is None else select(layers, args.torch))
     if args.json:
-        record = {"device": jax.devices()[0].device_kind, "rates": rates._asdict(), "layers": results}
+        record = {
+            "device": jax.devices()[0].device_kind,
+            "rates": rates._asdict(),
+            "layers": results,
+        }
         args.json.write_text(json.dumps(record, indent=1))
     return 0 if all(result["agrees"] for result in results) else 1
 

@@ -14,10 +14,16 @@ def _sizes(rng: random.Random, kind: str) -> dict[str, Any]:
     pick = rng.choice
     rank = pick([1, 2, 2, 2, 2, 3])
     width = pick([16, 24, 32, 48, 64, 96, 100, 128, 192, 256, 384, 512])
-    channels, features, k = width, pick([width, width, 2 * width, width // 2]), pick([3, 3, 3, 1, 5])
+    channels, features, k = (
+        width,
+        pick([width, width, 2 * width, width // 2]),
+        pick([3, 3, 3, 1, 5]),
+    )
     extra: dict[str, Any] = {}
     if kind == "dense":
-        extra = pick([{}, {}, {}, {"stride": 2}, {"dilation": pick([2, 4, 64 if rank == 1 else 12])}])
+        extra = pick(
+            [{}, {}, {}, {"stride": 2}, {"dilation": pick([2, 4, 64 if rank == 1 else 12])}]
+        )
     elif kind == "thin" and rng.random() < 0.5:
         channels, features, k = pick([1, 3, 3, 4]), pick([16, 32, 64]), pick([3, 5, 7])
         extra = {"stride": pick([1, 2])}
@@ -31,7 +37,9 @@ def _sizes(rng: random.Random, kind: str) -> dict[str, Any]:
     else:
         channels, k = pick([3, 96]), pick([2, 4, 14] if rank < 3 else [2, 4])
         extra = {"stride": k, "padding": "VALID"}
-    side = pick({1: [500, 1001, 4096, 16000], 2: [14, 19, 28, 33, 56, 65, 127], 3: [16, 21, 32]}[rank])
+    side = pick(
+        {1: [500, 1001, 4096, 16000], 2: [14, 19, 28, 33, 56, 65, 127], 3: [16, 21, 32]}[rank]
+    )
     batch = pick([1, 2, 8, 16, 32, 64, 256])
     kernel = [min(k, 3) if rank == 3 and "padding" not in extra else k] * rank
     return {"x": [batch, *[side] * rank, channels], "kernel": kernel, "features": features, **extra}

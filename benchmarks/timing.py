@@ -48,7 +48,10 @@ def measure_rates() -> Rates:
     a = jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16)
     large = jnp.tile(a, (8, 1))
     times = interleaved(
-        {"matmul": jax_timer(jax.jit(jnp.matmul), a, a), "copy": jax_timer(jax.jit(jnp.negative), large)}
+        {
+            "matmul": jax_timer(jax.jit(jnp.matmul), a, a),
+            "copy": jax_timer(jax.jit(jnp.negative), large),
+        }
     )
     return Rates(2 * size**3 / times["matmul"] * 1e6, 2 * large.nbytes / times["copy"] * 1e6)
 

@@ -34,7 +34,8 @@ class CudnnEngine : public Engine {
     if (transpose_) {
       inner[kW] = buffers[kWorkspace];
       inner[kWorkspace] += weight_bytes_;
-      if (!writes_weights_) transpose_->run(stream, buffers[kW], inner[kW], per_feature_, features_);
+      if (!writes_weights_)
+        transpose_->run(stream, buffers[kW], inner[kW], per_feature_, features_);
     }
     plan_->run(stream, inner);
     if (transpose_ && writes_weights_) {

@@ -154,7 +154,9 @@ class Graph : public fe::graph::Graph {
   void describe() {
     const Problem& p = problem_;
     auto sums = p.dtype == Dtype::kFloat64 ? fe::DataType_t::DOUBLE : fe::DataType_t::FLOAT;
-    set_io_data_type(data_type(p.dtype)).set_intermediate_data_type(sums).set_compute_data_type(sums);
+    set_io_data_type(data_type(p.dtype))
+        .set_intermediate_data_type(sums)
+        .set_compute_data_type(sums);
 
     Tensor value;
     if (p.op == Op::kFprop) {
@@ -235,9 +237,9 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
       } else {
         // The frontend says only this much of an engine that its notes bar.
         bool barred = status.get_message() == "Deselecting execution plan";
-        rejections.push_back(family + ":" + tag + ": " +
-                             (barred ? "less accurate or less deterministic than asked for"
-                                     : status.get_message()));
+        rejections.push_back(
+            family + ":" + tag + ": " +
+            (barred ? "less accurate or less deterministic than asked for" : status.get_message()));
       }
     }
   }

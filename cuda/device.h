@@ -8,7 +8,8 @@
 
 namespace jcc {
 
-// Devices live until the process ends, since the driver may be gone by the time statics are destroyed.
+// Devices live until the process ends, since the driver may be gone by the time statics are
+// destroyed.
 struct Device {
   CUcontext context;
   std::string name;

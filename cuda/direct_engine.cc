@@ -3,7 +3,8 @@
 namespace jcc {
 
 DirectEngine::DirectEngine(Device& device, const Problem& p)
-    : shape_{int(p.op), p.taps_major, int(p.batch), int(p.channels), int(p.features), int(p.groups)},
+    : shape_{int(p.op),       p.taps_major,    int(p.batch),
+             int(p.channels), int(p.features), int(p.groups)},
       result_(p.result()),
       outputs_(p.operand(result_).elements()),
       terms_(terms(p)),

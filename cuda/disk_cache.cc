@@ -62,7 +62,8 @@ bool write_atomically(const std::string& path, std::string_view bytes) {
     if (written < 0 && errno != EINTR) break;
     bytes.remove_prefix(std::max<ssize_t>(written, 0));
   }
-  if (close(file) == 0 && bytes.empty() && rename(temporary.c_str(), path.c_str()) == 0) return true;
+  if (close(file) == 0 && bytes.empty() && rename(temporary.c_str(), path.c_str()) == 0)
+    return true;
   int cause = errno;
   unlink(temporary.c_str());
   errno = cause;

@@ -40,11 +40,13 @@ class CallBuffers {
     auto result = [&](size_t i) { return *unwrap(results.get<ffi::AnyBuffer>(i)); };
     ffi::AnyBuffer workspace = result(plan.outputs.size());
     if (workspace.dimensions().size() != 2 || workspace.dimensions()[1] < problem_.workspace) {
-      fail("the workspace must have the shape (slices, " + std::to_string(problem_.workspace) + ")");
+      fail("the workspace must have the shape (slices, " + std::to_string(problem_.workspace) +
+           ")");
     }
     slices_ = workspace.dimensions()[0];
     first_[kWorkspace] = reinterpret_cast<CUdeviceptr>(workspace.untyped_data());
-    for (size_t i = 0; i < args.size(); ++i) add(plan.inputs[i], unwrap(args.get<ffi::AnyBuffer>(i)));
+    for (size_t i = 0; i < args.size(); ++i)
+      add(plan.inputs[i], unwrap(args.get<ffi::AnyBuffer>(i)));
     for (size_t i = 0; i < plan.outputs.size(); ++i) add(plan.outputs[i], result(i));
   }
 

@@ -34,7 +34,8 @@ class Kernel {
   template <typename... Arguments>
   void launch(CUstream stream, int64_t blocks, int threads, Arguments... arguments) const {
     void* addresses[] = {&arguments...};
-    JCC_DRIVER(cuLaunchKernel, function_, blocks, 1, 1, threads, 1, 1, 0, stream, addresses, nullptr);
+    JCC_DRIVER(cuLaunchKernel, function_, blocks, 1, 1, threads, 1, 1, 0, stream, addresses,
+               nullptr);
   }
   int blocks_per_multiprocessor(int threads) const;
 

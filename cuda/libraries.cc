@@ -60,8 +60,8 @@ void* open_cudnn() {
   size_t version = call_for_number(handle, "cudnnGetVersion");
   if (version < kOldestCudnn) {
     throw std::runtime_error(path_of(handle) + " is cuDNN " + cudnn_version_text(version) +
-                             ", and " + cudnn_version_text(kOldestCudnn) +
-                             " or newer is needed. " + kInstallHint + ".");
+                             ", and " + cudnn_version_text(kOldestCudnn) + " or newer is needed. " +
+                             kInstallHint + ".");
   }
   return handle;
 }

@@ -30,11 +30,11 @@ void check_driver(CUresult result, const char* call);
 
 // The extra level lets cuda.h's macros rename a function to its current version first.
 #define JCC_NAME_OF(function) #function
-#define JCC_FUNCTION(library, function)                                       \
-  ([] {                                                                       \
-    static auto* pointer = reinterpret_cast<decltype(&function)>(             \
-        jcc::library_symbol(jcc::Library::library, JCC_NAME_OF(function)));   \
-    return pointer;                                                           \
+#define JCC_FUNCTION(library, function)                                     \
+  ([] {                                                                     \
+    static auto* pointer = reinterpret_cast<decltype(&function)>(           \
+        jcc::library_symbol(jcc::Library::library, JCC_NAME_OF(function))); \
+    return pointer;                                                         \
   }())
 #define JCC_DRIVER(function, ...) \
   jcc::check_driver(JCC_FUNCTION(kDriver, function)(__VA_ARGS__), #function)

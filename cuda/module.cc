@@ -17,7 +17,9 @@ using namespace py::literals;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 py::dict handlers() {
-  auto capsule = [](XLA_FFI_Handler* handler) { return py::capsule(reinterpret_cast<void*>(handler)); };
+  auto capsule = [](XLA_FFI_Handler* handler) {
+    return py::capsule(reinterpret_cast<void*>(handler));
+  };
   return py::dict("prepare"_a = capsule(jcc_prepare), "initialize"_a = capsule(jcc_initialize),
                   "execute"_a = capsule(jcc_execute));
 }

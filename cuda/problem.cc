@@ -46,9 +46,9 @@ Enum by_name(const Names& names, const std::string& value) {
 }
 
 Problem from_json(const nlohmann::json& json) {
-  require(json.at("version") == kVersion,
-          "it has format version " + json.at("version").dump() + " and this build reads " +
-              std::to_string(kVersion) + "; reinstall or upgrade jax_cudnn_conv");
+  require(json.at("version") == kVersion, "it has format version " + json.at("version").dump() +
+                                              " and this build reads " + std::to_string(kVersion) +
+                                              "; reinstall or upgrade jax_cudnn_conv");
   Problem p;
   p.op = by_name<Op>(kOpNames, json.at("op"));
   p.dtype = by_name<Dtype>(kDtypeNames, json.at("dtype"));
@@ -89,9 +89,9 @@ void validate(const Problem& p) {
     require(in_range(a.x) && in_range(a.y) && in_range(a.window) && in_range(a.stride) &&
                 in_range(a.dilation) && in_range(a.reach()),
             "sizes, strides and dilations must be from 1 to 2^31 - 1");
-    require(a.pad_low >= 0 && a.pad_low <= kMaxSize && a.pad_high() >= 0 &&
-                a.pad_high() <= kMaxSize,
-            "the sizes imply padding that is negative or above 2^31 - 1");
+    require(
+        a.pad_low >= 0 && a.pad_low <= kMaxSize && a.pad_high() >= 0 && a.pad_high() <= kMaxSize,
+        "the sizes imply padding that is negative or above 2^31 - 1");
   }
   for (Role role : {kX, kW, kY}) {
     double elements = 1;
@@ -127,10 +127,8 @@ Problem Problem::parse(std::string_view text) {
 }
 
 std::string Problem::json() const {
-  nlohmann::json json = {{"version", kVersion},
-                         {"op", name(op)},
-                         {"dtype", name(dtype)},
-                         {"activation", activation}};
+  nlohmann::json json = {
+      {"version", kVersion}, {"op", name(op)}, {"dtype", name(dtype)}, {"activation", activation}};
   if (!engine.empty()) json["engine"] = engine;
   for (auto [key, field] : kNumbers) json[key] = this->*field;
   for (auto [key, field] : kFlags) {

@@ -21,7 +21,8 @@ struct Axis {
   int64_t x = 1, y = 1, window = 1, stride = 1, dilation = 1, pad_low = 0;
 
   int64_t reach() const { return (window - 1) * dilation + 1; }
-  // Of the amounts that give `y` outputs, the one nearest to pad_low: more engines take even padding.
+  // Of the amounts that give `y` outputs, the one nearest to pad_low: more engines take even
+  // padding.
   int64_t pad_high() const;
 };
 

@@ -51,7 +51,8 @@ void choose_block(StencilConfig& c) {
   }
   auto badness = [&](int64_t slots) {
     double threads = c.lanes * slots;
-    return ceil_div(threads, 32) * 32 / threads + 0.25 * std::abs(std::log2(threads / kBlockThreads));
+    return ceil_div(threads, 32) * 32 / threads +
+           0.25 * std::abs(std::log2(threads / kBlockThreads));
   };
   c.slots = 1;
   for (int64_t slots = 2; c.lanes * slots <= 2 * kBlockThreads; ++slots) {
@@ -64,17 +65,20 @@ bool feasible(const StencilConfig& c) {
   for (const StencilAxis& axis : c.axes) {
     if (axis.tile > 1 && (axis.tile % axis.upsample || axis.tile >= 2 * axis.target)) return false;
     // Positions are 32-bit, a tile's overhang included.
-    if ((axis.tiles() * axis.tile * axis.step + axis.window * axis.dilation + std::abs(axis.pad)) >> 31) {
+    if ((axis.tiles() * axis.tile * axis.step + axis.window * axis.dilation + std::abs(axis.pad)) >>
+        31) {
       return false;
     }
   }
   if (c.rolled && (h.tile > 1 || h.window == 1)) return false;
-  if (w.span() > kMaxSpan || (!c.rolled && h.span() > kMaxSpan / 4) || c.tiles() >> 31) return false;
+  if (w.span() > kMaxSpan || (!c.rolled && h.span() > kMaxSpan / 4) || c.tiles() >> 31)
+    return false;
   if (c.ahead > 0 && (c.rolled || h.span() <= c.ahead)) return false;
   if (is_backward(c)) {
     if (c.problem.recompute && w.spacing != w.dilation) return false;
     if (c.passes() > 1 || (c.reduces() && c.vectors() > c.lanes)) return false;
-    if (c.problem.bias_grad && std::min({d.counting_tap(), h.counting_tap(), w.counting_tap()}) < 0) {
+    if (c.problem.bias_grad &&
+        std::min({d.counting_tap(), h.counting_tap(), w.counting_tap()}) < 0) {
       return false;
     }
   }
@@ -148,7 +152,9 @@ double StencilAxis::loads() const {
   return std::min(span(), tile * window) / double(tile % upsample ? 1 : upsample);
 }
 
-double StencilAxis::meetings() const { return tile * window / double(tile % upsample ? 1 : upsample); }
+double StencilAxis::meetings() const {
+  return tile * window / double(tile % upsample ? 1 : upsample);
+}
 
 int64_t StencilAxis::counting_tap() const {
   for (int64_t tap = 0; tap < window; ++tap) {
@@ -178,10 +184,12 @@ int64_t StencilConfig::partial_width() const {
 double StencilConfig::registers() const {
   const auto& [d, h, w] = axes;
   bool streams = gathers() || (passes() == 1 && !(reduces() && vectors() > lanes));
-  double open_rows = std::min(h.tile, ceil_div((h.window - 1) * h.dilation + 1, h.spacing * h.step));
+  double open_rows =
+      std::min(h.tile, ceil_div((h.window - 1) * h.dilation + 1, h.spacing * h.step));
   double weights = (rolled ? 1 : h.window) * w.window * pairs();
   double row = w.tile * target_vector(*this);
-  double count = 24 + (ahead + 1) * w.loads() * words(*this, source_vector(*this)) * source_tensors(*this);
+  double count =
+      24 + (ahead + 1) * w.loads() * words(*this, source_vector(*this)) * source_tensors(*this);
   if (problem.item_size() == 2) count += 0.5 * w.loads() * source_vector(*this);
   if (writes()) count += weights + (streams ? open_rows : h.tile) * row;
   if (gathers()) count += weights + open_rows * row;
@@ -198,8 +206,8 @@ double StencilConfig::cost() const {
   };
   double members = h.tile * w.tile, sources = (rolled ? 1 : h.loads()) * w.loads();
   double activation = problem.has_activation() ? 6 : 0;
-  double pass = 12 + products_per_pass(*this) +
-                sources * source_tensors(*this) * fetch(source_vector(*this));
+  double pass =
+      12 + products_per_pass(*this) + sources * source_tensors(*this) * fetch(source_vector(*this));
   if (is_backward(*this)) {
     pass += sources * source_vector(*this) * (activation + (problem.recompute ? w.window : 0));
   }

@@ -13,7 +13,9 @@ struct StencilAxis {
   int64_t source, target, window, step, upsample, dilation, pad, tile, spacing, unit;
 
   int64_t tiles() const { return ceil_div(target, tile * spacing) * spacing; }
-  int64_t span() const { return ((tile - 1) * spacing * step + (window - 1) * dilation) / unit + 1; }
+  int64_t span() const {
+    return ((tile - 1) * spacing * step + (window - 1) * dilation) / unit + 1;
+  }
   // Source positions that a tile reads, and its (member, tap) pairs that meet one.
   double loads() const;
   double meetings() const;

@@ -30,12 +30,13 @@ class StencilEngine : public Engine {
     Op op = config_.problem.op;
     Role source = config_.transposed ? kY : kX, other = config_.transposed ? kX : kY;
     // As Tensors in kernels/stencil.cu.
-    std::array<CUdeviceptr, 7> tensors = {b[source], b[kSaved], b[other], b[kW], b[kBias],
-                                          b[op == Op::kBackward ? kDx : other], b[kZ]};
+    std::array<CUdeviceptr, 7> tensors = {
+        b[source], b[kSaved], b[other], b[kW], b[kBias], b[op == Op::kBackward ? kDx : other],
+        b[kZ]};
     kernel_.launch(stream, blocks_ * config_.variants(), config_.threads(), tensors, b[kWorkspace]);
     if (!width_) return;
-    sums_.run(stream, b[kWorkspace], 1, blocks_, width_, weights_, b[op == Op::kBackward ? kDw : kW],
-              b[kDbias]);
+    sums_.run(stream, b[kWorkspace], 1, blocks_, width_, weights_,
+              b[op == Op::kBackward ? kDw : kW], b[kDbias]);
   }
 
   int64_t workspace() const override { return blocks_ * width_ * sizeof(float); }

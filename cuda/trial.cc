@@ -164,7 +164,8 @@ bool Trial::close(const Values& found, const Values& expected) const {
                            : 1.0 / 3;
     for (size_t i = 0; i < found[output].size(); ++i) {
       double want = expected[output][i];
-      if (!(std::abs(found[output][i] - want) <= allowed * (std::abs(want) + typical))) return false;
+      if (!(std::abs(found[output][i] - want) <= allowed * (std::abs(want) + typical)))
+        return false;
     }
   }
   return true;

@@ -111,7 +111,8 @@ std::optional<Choice> fastest_right(Device& device, const Problem& problem,
   std::vector<Choice> field = build_side_by_side(device, problem, candidates, rejections);
   if (field.empty()) return std::nullopt;
   // A trial's reference must be planned first: planning it needs a turn on the device too.
-  if (problem.op == Op::kBackward) kSeparateFamily.candidates(device, problem, rejections)[0].build();
+  if (problem.op == Op::kBackward)
+    kSeparateFamily.candidates(device, problem, rejections)[0].build();
   Trial trial(device, problem);
   race(trial, field, rejections);
   for (Choice& choice : field) {
@@ -217,7 +218,8 @@ std::optional<Choice> recall(Device& device, const Problem& problem, const std::
 
 void warn_if_slow(const Problem& problem, const Choice& choice) {
   if (choice.name != kDirectFamily.name || !problem.engine.empty()) return;
-  if (double(problem.operand(problem.result()).elements()) * DirectEngine::terms(problem) > kSlowWork) {
+  if (double(problem.operand(problem.result()).elements()) * DirectEngine::terms(problem) >
+      kSlowWork) {
     warn_once("slow", "only the slow direct engine can run " + problem.json() +
                           "; implementation=\"xla\" may be faster.");
   }
@@ -265,7 +267,8 @@ std::vector<Finding> survey(Device& device, const Problem& problem, const std::s
   }
   rejections.clear();
   std::vector<Choice> field = build_side_by_side(device, problem, candidates, rejections);
-  if (problem.op == Op::kBackward) kSeparateFamily.candidates(device, problem, rejections)[0].build();
+  if (problem.op == Op::kBackward)
+    kSeparateFamily.candidates(device, problem, rejections)[0].build();
 
   std::vector<Finding> findings;
   for (const std::string& rejection : rejections) {

@@ -70,7 +70,9 @@ class Call:
         if problem.lax_reason:
             return
         if any(abs(number) >= 2**31 for a in g.axes for number in (a.stride, a.reach, a.pad_low)):
-            raise ValueError(f"strides, padding and dilated windows must be below 2^31, got {g.axes}")
+            raise ValueError(
+                f"strides, padding and dilated windows must be below 2^31, got {g.axes}"
+            )
         if g.size("w") * problem.dtype.itemsize > MAX_BYTES:
             raise ValueError(
                 f"the weights {g.shape('w')[1:]} take 2 GiB or more, which is beyond the limit. "

@@ -65,7 +65,9 @@ def _primitive_rows(eqn: JaxprEqn, on_gpu: bool, devices: int) -> list[Row]:
         reason = 'implementation="xla"' if eqn.params["implementation"] == "xla" else reason
     if reason:
         return [_xla_row(eqn, "xla", reason)]
-    form = partial(GPU_FORMS[eqn.primitive], devices=devices) if on_gpu else OTHER_FORMS[eqn.primitive]
+    form = (
+        partial(GPU_FORMS[eqn.primitive], devices=devices) if on_gpu else OTHER_FORMS[eqn.primitive]
+    )
     types = (jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars)
     rows = list(_rows(jax.make_jaxpr(partial(form, **eqn.params))(*types).jaxpr, on_gpu, devices))
     if rows or eqn.primitive is not conv_p:

@@ -100,7 +100,9 @@ def run(
     mixed = dtype != lhs.dtype and dtype.itemsize == 2
     precision = check.precision(params["precision"] or lax.Precision.DEFAULT)
 
-    def call(op: Op, g: Geometry, layouts: tuple[Layout, Layout, Layout], a: Array, b: Array) -> Array:
+    def call(
+        op: Op, g: Geometry, layouts: tuple[Layout, Layout, Layout], a: Array, b: Array
+    ) -> Array:
         compute = jnp.dtype(jnp.float32) if mixed else dtype
         problem = Problem(op, g, compute, precision, implementation, current_options(), activation)
         return convolution(Call(problem, layouts, params["out_sharding"]), a, b, bias).astype(dtype)
@@ -120,7 +122,12 @@ def run(
     upsampling = params["lhs_dilation"]
     if max(upsampling) > 1 and max(params["window_strides"]) == 1:
         axes = transposed_axes(
-            tuple(sizes), tuple(window), upsampling, params["rhs_dilation"], params["padding"], False
+            tuple(sizes),
+            tuple(window),
+            upsampling,
+            params["rhs_dilation"],
+            params["padding"],
+            False,
         )
         weights = Layout.of_weights(rhs_spec, reversed_direction=True)
         g = Geometry(batch, features, channels, axes, groups)
@@ -157,10 +164,17 @@ def _as_wgrad(
     dw = Layout((*out_spec[2:], *out_spec[:2]))
     # The window and the output change places, and so do the stride and the dilation.
     axes = [
-        Axis(a.x, a.window, a.y, a.dilation, a.stride, a.pad_low) for a in _as_written(lhs, rhs, params)
+        Axis(a.x, a.window, a.y, a.dilation, a.stride, a.pad_low)
+        for a in _as_written(lhs, rhs, params)
     ]
     if max(params["lhs_dilation"]) == 1:
-        return "wgrad", Geometry(batch, channels, features, tuple(axes), groups), (x, dy, dw), lhs, rhs
+        return (
+            "wgrad",
+            Geometry(batch, channels, features, tuple(axes), groups),
+            (x, dy, dw),
+            lhs,
+            rhs,
+        )
     # A transposed convolution's: x and dy change places too, which reverses the window.
     axes = [
         Axis(a.y, size, a.window, stride, a.dilation, a.reach - 1 - a.pad_low)

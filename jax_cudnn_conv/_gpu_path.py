@@ -73,7 +73,9 @@ def one_pass_backward(
         "workspace": _workspace.for_backward(problem.but(geometry=slicing.geometry)),
     }
     shapes = [_slice_shape(slicing, "x"), _slice_shape(slicing, "w")]
-    dx, dw, *dbias = custom_call(description, inputs, shapes + [(slicing.geometry.features,)] * sums)
+    dx, dw, *dbias = custom_call(
+        description, inputs, shapes + [(slicing.geometry.features,)] * sums
+    )
     bias_shape = (problem.geometry.copies, problem.geometry.features)
     return [
         _join(slicing, "x", dx),

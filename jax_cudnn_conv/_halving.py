@@ -51,7 +51,11 @@ def _halves(problem: Problem) -> tuple[int, list[Part]]:
     parts: list[Part] = []
     for own in _ranges(sizes[index]):
         whole = g.axes[index]
-        x, y = (own, _outputs_of(whole, *own)) if problem.op == "dgrad" else (_inputs_of(whole, *own), own)
+        x, y = (
+            (own, _outputs_of(whole, *own))
+            if problem.op == "dgrad"
+            else (_inputs_of(whole, *own), own)
+        )
         part = whole._replace(
             x=x[1] - x[0], y=y[1] - y[0], pad_low=whole.pad_low + x[0] - y[0] * whole.stride
         )

@@ -36,7 +36,9 @@ def _forward(
     return results[0], residuals(problem, wanted, known)
 
 
-def _backward(problem: Problem, wanted: Names, kept: dict[str, Array], dy: Array) -> tuple[Any, ...]:
+def _backward(
+    problem: Problem, wanted: Names, kept: dict[str, Array], dy: Array
+) -> tuple[Any, ...]:
     gradients = backward(problem, wanted, dy, kept)
     return tuple(gradients.get(name) for name in INPUTS)
 

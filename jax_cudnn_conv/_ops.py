@@ -65,7 +65,9 @@ def conv(
     layouts = _layouts(specs)
     g = _forward_geometry(layouts, "x", x.shape, "w", w.shape, strides, padding, dilation, groups)
     bias = check.bias(bias, g.features)
-    return _run("fprop", g, layouts, x, w, bias, activation, precision, out_sharding, implementation)
+    return _run(
+        "fprop", g, layouts, x, w, bias, activation, precision, out_sharding, implementation
+    )
 
 
 def conv_bias_sigmoid(
@@ -154,7 +156,9 @@ def conv_transpose(
     )
     g = Geometry(batch, narrow * groups if transpose_kernel else wide, inputs, axes, groups)
     bias = check.bias(bias, g.channels)
-    return _run("dgrad", g, layouts, x, w, bias, activation, precision, out_sharding, implementation)
+    return _run(
+        "dgrad", g, layouts, x, w, bias, activation, precision, out_sharding, implementation
+    )
 
 
 def conv_dgrad(
@@ -178,7 +182,9 @@ def conv_dgrad(
     dy, w, x_shape = check.array("dy", dy), check.array("w", w), check.shape("x_shape", x_shape)
     specs = check.dimension_numbers(dimension_numbers, "x_shape", x_shape, "w", w.shape)
     x_layout, w_layout, y_layout = layouts = _layouts(specs)
-    g = _forward_geometry(layouts, "x_shape", x_shape, "w", w.shape, strides, padding, dilation, groups)
+    g = _forward_geometry(
+        layouts, "x_shape", x_shape, "w", w.shape, strides, padding, dilation, groups
+    )
     _check_dy(dy, g, y_layout)
     layouts = (y_layout, w_layout, x_layout)
     return _run("dgrad", g, layouts, dy, w, None, None, precision, out_sharding, implementation)
@@ -205,7 +211,9 @@ def conv_wgrad(
     x, dy, w_shape = check.array("x", x), check.array("dy", dy), check.shape("w_shape", w_shape)
     specs = check.dimension_numbers(dimension_numbers, "x", x.shape, "w_shape", w_shape)
     x_layout, w_layout, y_layout = layouts = _layouts(specs)
-    g = _forward_geometry(layouts, "x", x.shape, "w_shape", w_shape, strides, padding, dilation, groups)
+    g = _forward_geometry(
+        layouts, "x", x.shape, "w_shape", w_shape, strides, padding, dilation, groups
+    )
     _check_dy(dy, g, y_layout)
     layouts = (x_layout, y_layout, w_layout)
     return _run("wgrad", g, layouts, x, dy, None, None, precision, out_sharding, implementation)

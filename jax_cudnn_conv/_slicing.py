@@ -66,7 +66,9 @@ class Slicing:
     def repeat(self, array: Array) -> Array:
         """For weights and biases, which every part of the batch needs."""
         parts = jnp.moveaxis(array.reshape(self.of_copies, -1, *array.shape[1:]), 1, -2)
-        return _merge(jnp.broadcast_to(parts[:, None], (len(parts), self.of_batch, *parts.shape[1:])))
+        return _merge(
+            jnp.broadcast_to(parts[:, None], (len(parts), self.of_batch, *parts.shape[1:]))
+        )
 
 
 def _merge(array: Array) -> Array:

@@ -1,6 +1,6 @@
 """A differential fuzzer over geometry, dtype, layout and transformation, against float64 NumPy.
 
-    python -m tests.fuzz --first 0 --count 2000 --jobs 16
+python -m tests.fuzz --first 0 --count 2000 --jobs 16
 """
 
 import argparse
@@ -39,7 +39,9 @@ def rematerialised(case):
 def _mapped(case, axes):
     """vmap of the gradient, over the inputs that `axes` marks and always over dy."""
     sets = [case.inputs(seed) for seed in range(COPIES)]
-    sets = [[own if axis == 0 else first for own, first, axis in zip(s, sets[0], axes)] for s in sets]
+    sets = [
+        [own if axis == 0 else first for own, first, axis in zip(s, sets[0], axes)] for s in sets
+    ]
     sets = [(*s[:3], case.away_from_kink(*s)) for s in sets]
     stacked = [
         np.stack(values) if axis == 0 and values[0] is not None else values[0]
@@ -74,7 +76,9 @@ def mapped_samples(case):
 def forward_mode(case):
     *primals, _ = case.inputs()
     x_dot, w_dot, bias_dot, _ = case.inputs(seed=1)
-    _, found = jax.jit(lambda *a: jax.jvp(case.layer, a[:3], a[3:]))(*primals, x_dot, w_dot, bias_dot)
+    _, found = jax.jit(lambda *a: jax.jvp(case.layer, a[:3], a[3:]))(
+        *primals, x_dot, w_dot, bias_dot
+    )
     z_dot = case.preactivation(x_dot, primals[1], bias_dot)
     z_dot += case.preactivation(primals[0], w_dot, None)
     expected = z_dot * reference.SLOPES[case.activation](case.preactivation(*primals))
@@ -82,7 +86,14 @@ def forward_mode(case):
     assert_close(np.asarray(found, np.float64) * keep, expected * keep, case.kind, scale=2.0)
 
 
-TRANSFORMATIONS = (*[gradient] * 3, rematerialised, per_example, ensemble, mapped_samples, forward_mode)
+TRANSFORMATIONS = (
+    *[gradient] * 3,
+    rematerialised,
+    per_example,
+    ensemble,
+    mapped_samples,
+    forward_mode,
+)
 
 
 def run(seed):

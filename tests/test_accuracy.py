@@ -86,8 +86,12 @@ def test_saturated_activations_stay_finite(backend, activation, dtype, groups):
         *with_preactivations(z, 64, groups, dtype),
     )
     dx, *rest = pullback(jnp.ones_like(y))
-    np.testing.assert_allclose(np.float64(y[0, :, 0, 0]), reference.ACTIVATIONS[activation](z), atol=1e-30)
-    np.testing.assert_allclose(np.float64(dx[0, :, 0, 0]), reference.SLOPES[activation](z), atol=1e-30)
+    np.testing.assert_allclose(
+        np.float64(y[0, :, 0, 0]), reference.ACTIVATIONS[activation](z), atol=1e-30
+    )
+    np.testing.assert_allclose(
+        np.float64(dx[0, :, 0, 0]), reference.SLOPES[activation](z), atol=1e-30
+    )
     assert all(np.isfinite(np.float64(gradient)).all() for gradient in rest)
 
 

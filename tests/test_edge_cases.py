@@ -41,18 +41,24 @@ def test_empty_spatial_axis(backend):
 
 def test_negative_padding(backend):
     x = normal(0, 1, 15, 6, 8)
-    y = jcc.conv(x, np.eye(8, dtype="f4")[None, None], padding=((0, 0), (-5, 1)), precision="highest")
+    y = jcc.conv(
+        x, np.eye(8, dtype="f4")[None, None], padding=((0, 0), (-5, 1)), precision="highest"
+    )
     np.testing.assert_array_equal(y, np.concatenate([x[:, :, 5:], np.zeros_like(x[:, :, :1])], 2))
 
 
 def test_padding_that_removes_everything_is_an_error():
     with pytest.raises(ValueError, match="padding must remove no more"):
-        conv_nchw(np.ones((1, 1, 2, 3), "f4"), np.ones((1, 1, 2, 2), "f4"), padding=((5, 16), (-5, 1)))
+        conv_nchw(
+            np.ones((1, 1, 2, 3), "f4"), np.ones((1, 1, 2, 2), "f4"), padding=((5, 16), (-5, 1))
+        )
 
 
 def test_half_precision_sums(backend):
     x, w = jnp.ones((1, 1, 80, 80), "bfloat16"), jnp.ones((1, 1, 3, 3), "bfloat16")
-    dbias = jax.grad(lambda b: conv_nchw(x, w, b, strides=2, padding=1).sum())(jnp.zeros(1, x.dtype))
+    dbias = jax.grad(lambda b: conv_nchw(x, w, b, strides=2, padding=1).sum())(
+        jnp.zeros(1, x.dtype)
+    )
     assert dbias.tolist() == [1600]
 
 
@@ -64,7 +70,9 @@ CASES = {
     "no_features": Case((2, 5, 5, 4), (3, 3), 0),
     "only_padding_is_met": Case((2, 2, 8), (1,), 8, 5, padding=((3, 3),)),
     "crop_then_pad": Case((2, 4, 8), (2,), 8, padding=((-4, 6),)),
-    "padding_beyond_the_window": Case((2, 5, 4, 16), (3, 1), 16, padding=((7, 4), (2, 3)), dtype="float16"),
+    "padding_beyond_the_window": Case(
+        (2, 5, 4, 16), (3, 1), 16, padding=((7, 4), (2, 3)), dtype="float16"
+    ),
     "dilation_beyond_the_input": Case((2, 20, 16), (3,), 16, dilation=4096, padding="CAUSAL"),
     "huge_stride": Case((2, 40, 16), (3,), 16, 1000, dtype="bfloat16"),
     "all_sizes_one": Case((1, 1, 1, 1, 1), (1, 1, 1), 1),
@@ -92,7 +100,9 @@ def test_eight_threads_share_a_function(backend):
     case = Case((4, 11, 13, 24), (3, 3), 24, dtype="bfloat16", activation="silu")
     step, sets = jax.jit(case.step), [case.inputs(seed) for seed in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        runs = list(pool.map(lambda inputs: [jax.device_get(step(*inputs)) for _ in range(10)], sets))
+        runs = list(
+            pool.map(lambda inputs: [jax.device_get(step(*inputs)) for _ in range(10)], sets)
+        )
     for inputs, results in zip(sets, runs):
         for found in results:
             case.compare(found, case.expected(*inputs), inputs[3])

@@ -61,7 +61,11 @@ def test_bad_argument(function, change, kind, message):
 @pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
-        (lambda: jcc.conv_dgrad(DY[:, 1:], W, X.shape), ValueError, "(2, 8, 8, 6), got (2, 7, 8, 6)"),
+        (
+            lambda: jcc.conv_dgrad(DY[:, 1:], W, X.shape),
+            ValueError,
+            "(2, 8, 8, 6), got (2, 7, 8, 6)",
+        ),
         (lambda: jcc.conv_dgrad(DY, W, X), TypeError, "x_shape must be a sequence of static ints"),
         (lambda: jcc.conv_wgrad(X, DY, (3, 3, -4, 6)), ValueError, "w_shape must have no negative"),
         (lambda: jcc.conv_wgrad(X, DY, (3, 3, 2, 6)), ValueError, "w_shape must have 4 input"),

@@ -23,7 +23,12 @@ PADS = ((1, 2), (2, 0))
 # lhs, rhs, the keywords, and the call that it should become.
 FORMS = {
     "defaults": ((2, 4, 7, 6), (5, 4, 3, 2), {"padding": "SAME_LOWER"}, "fprop"),
-    "grouped": ((2, 4, 7, 6), (6, 2, 3, 2), {"feature_group_count": 2, "rhs_dilation": (2, 1)}, "fprop"),
+    "grouped": (
+        (2, 4, 7, 6),
+        (6, 2, 3, 2),
+        {"feature_group_count": 2, "rhs_dilation": (2, 1)},
+        "fprop",
+    ),
     "batch_groups": ((6, 4, 7, 6), (9, 4, 3, 2), {"batch_group_count": 3}, "fprop"),
     "upsampled": ((2, 4, 5, 6), (5, 4, 3, 2), {"lhs_dilation": (2, 3)}, "dgrad"),
     "upsampled_groups": (
@@ -32,17 +37,47 @@ FORMS = {
         {"lhs_dilation": (2, 1), "feature_group_count": 3, "dimension_numbers": NHWC},
         "dgrad",
     ),
-    "upsampled_batch_groups": ((4, 3, 5, 6), (6, 3, 3, 2), {"lhs_dilation": (2, 2), "batch_group_count": 2}, "dgrad"),
-    "upsampled_and_strided": ((2, 4, 5, 6), (5, 4, 3, 2), {"lhs_dilation": (2, 3), "window_strides": (3, 2)}, "fprop"),
-    "swapped": ((3, 7, 8, 4), (3, 4, 4, 5), {"dimension_numbers": SWAPPED, "rhs_dilation": (2, 2)}, "wgrad"),
-    "swapped_groups": ((3, 7, 8, 4), (3, 8, 8, 6), {"dimension_numbers": SWAPPED, "batch_group_count": 2}, "wgrad"),
+    "upsampled_batch_groups": (
+        (4, 3, 5, 6),
+        (6, 3, 3, 2),
+        {"lhs_dilation": (2, 2), "batch_group_count": 2},
+        "dgrad",
+    ),
+    "upsampled_and_strided": (
+        (2, 4, 5, 6),
+        (5, 4, 3, 2),
+        {"lhs_dilation": (2, 3), "window_strides": (3, 2)},
+        "fprop",
+    ),
+    "swapped": (
+        (3, 7, 8, 4),
+        (3, 4, 4, 5),
+        {"dimension_numbers": SWAPPED, "rhs_dilation": (2, 2)},
+        "wgrad",
+    ),
+    "swapped_groups": (
+        (3, 7, 8, 4),
+        (3, 8, 8, 6),
+        {"dimension_numbers": SWAPPED, "batch_group_count": 2},
+        "wgrad",
+    ),
     "swapped_upsampled": (
         (3, 4, 5, 4),
         (3, 8, 8, 6),
-        {"dimension_numbers": SWAPPED, "lhs_dilation": (2, 2), "batch_group_count": 2, "window_strides": (1, 2)},
+        {
+            "dimension_numbers": SWAPPED,
+            "lhs_dilation": (2, 2),
+            "batch_group_count": 2,
+            "window_strides": (1, 2),
+        },
         "wgrad",
     ),
-    "swapped_examples": ((6, 7, 8, 4), (2, 8, 8, 15), {"dimension_numbers": SWAPPED, "feature_group_count": 3}, "wgrad"),
+    "swapped_examples": (
+        (6, 7, 8, 4),
+        (2, 8, 8, 15),
+        {"dimension_numbers": SWAPPED, "feature_group_count": 3},
+        "wgrad",
+    ),
 }
 
 
@@ -106,7 +141,9 @@ def test_mixed_dtypes_are_refused_as_in_lax():
         both()[0](jnp.ones((1, 2, 4, 4), "float16"), jnp.ones((1, 2, 2, 2)))
 
 
-@pytest.mark.parametrize("settings", [{"strides": 2}, {"feature_group_count": 4}, {"input_dilation": 2, "padding": 1}])
+@pytest.mark.parametrize(
+    "settings", [{"strides": 2}, {"feature_group_count": 4}, {"input_dilation": 2, "padding": 1}]
+)
 def test_flax_takes_it(backend, settings):
     x, settings = normal(0, 2, 9, 9, 8), settings | {"kernel_size": (3, 3), "precision": "highest"}
     results = []

@@ -35,7 +35,9 @@ AWKWARD = {
     "gray_in": Case((2, 13, 11, 1), (3, 3), 32),
     "rgb_stem": Case((2, 15, 17, 3), (3, 3), 20, 2, activation="relu", dtype="float16"),
     "upsampling": Case((1, 4, 5, 3, 16), (3, 3, 3), 1, 2, transposed=True, **HALF),
-    "depthwise_up": Case((2, 6, 7, 10), (4, 4), 10, 2, groups=10, activation="silu", transposed=True),
+    "depthwise_up": Case(
+        (2, 6, 7, 10), (4, 4), 10, 2, groups=10, activation="silu", transposed=True
+    ),
 }
 every_layer = pytest.mark.parametrize("case", AWKWARD.values(), ids=AWKWARD)
 
@@ -70,7 +72,9 @@ def test_best_and_last_configuration_on_the_emulator(case):
     case = case.but(dtype="bfloat16") if case.dtype == "float16" else case
     for text in problems_of(case):
         shapes = native().buffer_shapes(text)[0]
-        operands = [normal(i, *shape, dtype=case.dtype, scale=0.5) for i, shape in enumerate(shapes)]
+        operands = [
+            normal(i, *shape, dtype=case.dtype, scale=0.5) for i, shape in enumerate(shapes)
+        ]
         expected = reference.solve(json.loads(text), operands)
         kernels = native().stencil_kernels(text)
         for kernel in kernels[:1] + kernels[1:][-1:]:

@@ -41,7 +41,9 @@ def test_above_2_to_31_bytes():
     x = pattern((1, 124, 1282, 722, 16), "bfloat16")
     # With dy zero elsewhere, the weight gradient too is that of the last plane.
     last = normal(0, *case.x, dtype="bfloat16")
-    y, dx, dw, dbias = jax.jit(lambda x: case.step(x, w, bias, jnp.zeros_like(x).at[:, -1:].set(last)))(x)
+    y, dx, dw, dbias = jax.jit(
+        lambda x: case.step(x, w, bias, jnp.zeros_like(x).at[:, -1:].set(last))
+    )(x)
     expected = case.expected(np.asarray(x[:, -1:]), w, bias, last)
     case.compare((y[:, -1:], dx[:, -1:], dw, dbias), expected, last)
 
@@ -50,7 +52,9 @@ def test_2_to_31_elements_in_one_sample():
     x, w = pattern((1, 32, 512, 512, 256), "float32"), normal(0, 1, 32, 1, 1, 1)
     y = jcc.conv(x, w, dimension_numbers=("NCDHW", "OIDHW", "NCDHW"), precision="highest")
     for plane in (0, 256, 511):
-        assert_close(y[0, 0, plane], np.tensordot(w.ravel(), np.float64(x[0, :, plane]), 1), scale=1)
+        assert_close(
+            y[0, 0, plane], np.tensordot(w.ravel(), np.float64(x[0, :, plane]), 1), scale=1
+        )
 
 
 def test_bias_grad_above_2_to_31_elements():
@@ -59,7 +63,9 @@ def test_bias_grad_above_2_to_31_elements():
 
 
 def test_no_fused_engine():
-    case = Case((1, 224, 224, 3), (5, 5), 32, activation="relu", padding="VALID", precision="default")
+    case = Case(
+        (1, 224, 224, 3), (5, 5), 32, activation="relu", padding="VALID", precision="default"
+    )
     _, w, bias, _ = case.inputs()
     x = pattern((256, 224, 224, 3), "float32")
     expected = np.maximum(case.preactivation(np.asarray(x[-1:]), w, bias), 0)

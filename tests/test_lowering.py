@@ -62,7 +62,9 @@ def test_grad_runs_the_custom_vjp_rule(monkeypatch):
 
     assert "custom_vjp" in str(jax.make_jaxpr(DENSE.layer)(*DENSE.inputs()[:3]))
     rule = _layer.backward
-    monkeypatch.setattr(_layer, "backward", lambda p, wanted, dy, kept: rule(p, wanted, 0 * dy, kept))
+    monkeypatch.setattr(
+        _layer, "backward", lambda p, wanted, dy, kept: rule(p, wanted, 0 * dy, kept)
+    )
     case = Case((1, 7, 5), (2,), 3)
     assert not gradient(case, 0)(*case.inputs()[:3]).any()
     jax.clear_caches()

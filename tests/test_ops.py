@@ -51,7 +51,12 @@ def test_the_three_gradients_are_lax_s_vjp(backend, layout):
     y, pullback = jax.vjp(forward, x, w)
     dy = normal(2, *y.shape)
     dx, dw = pullback(dy)
-    ours = {"strides": (2, 1), "dilation": (1, 2), "groups": 2, "dimension_numbers": layout} | shared
+    ours = {
+        "strides": (2, 1),
+        "dilation": (1, 2),
+        "groups": 2,
+        "dimension_numbers": layout,
+    } | shared
     assert_close(jcc.conv(x, w, **ours), y)
     assert_close(jcc.conv_dgrad(dy, w, x.shape, **ours), dx)
     assert_close(jcc.conv_wgrad(x, dy, w.shape, **ours), dw)
@@ -95,7 +100,9 @@ def test_forms_of_padding(given, meant):
         ((3, 3), (2, 3), (1, 1), ((1, 0), (2, 1)), True),
     ],
 )
-def test_conv_transpose_is_lax_s(backend, window, strides, dilation, padding, consistent, transpose_kernel):
+def test_conv_transpose_is_lax_s(
+    backend, window, strides, dilation, padding, consistent, transpose_kernel
+):
     x, bias = normal(0, 2, 5, 4, 8), normal(1, 6)
     w = normal(2, *window, *((6, 8) if transpose_kernel else (8, 6)))
     shared = {
@@ -158,7 +165,9 @@ def test_integers_run_in_lax():
     assert found.ravel().tolist() == [2, 1, 0, 0]
 
 
-@pytest.mark.parametrize("case", [DENSE, Case((2, 9, 8, 8), (3, 3), 8, groups=8), Case((2, 30, 3), (5,), 16, 2)])
+@pytest.mark.parametrize(
+    "case", [DENSE, Case((2, 9, 8, 8), (3, 3), 8, groups=8), Case((2, 30, 3), (5,), 16, 2)]
+)
 @pytest.mark.parametrize("implementation", ["xla", "cudnn"])
 def test_each_implementation(backend, case, implementation):
     case = case.but(implementation=implementation, dtype="bfloat16")

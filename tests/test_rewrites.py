@@ -19,7 +19,11 @@ REWRITTEN = {
     "fold_odd_width": (Case((2, 5, 19, 6), (3, 5), 5, **FAST), "wgrad", {"features": 40}),
     "fold_3d": (Case((1, 3, 4, 9, 16), (3, 3, 3), 16, **FAST), "dgrad", {"channels": 32}),
     "fold_strided": (Case((2, 41, 5), (2,), 6, 3, **FAST), "fprop", {"strides": [1]}),
-    "pad_channels": (Case((2, 5, 5, 34), (3, 3), 33, **FAST), "fprop", {"channels": 36, "features": 36}),
+    "pad_channels": (
+        Case((2, 5, 5, 34), (3, 3), 33, **FAST),
+        "fprop",
+        {"channels": 36, "features": 36},
+    ),
     "pad_groups": (Case((2, 7, 70), (3,), 66, groups=2, **FAST), "wgrad", {"channels": 72}),
     "stem": (Case((2, 23, 33, 3), (7, 7), 64, 2, **FAST), "fprop", {"strides": [1, 1]}),
     "depth_to_space": (
@@ -28,7 +32,11 @@ REWRITTEN = {
         {"strides": [1, 1], "bias": True},
     ),
     "vocoder": (Case((2, 9, 64), (16,), 32, 8, transposed=True, **FAST), "dgrad", {"strides": [1]}),
-    "patches": (Case((2, 30, 28, 3), (14, 14), 64, 14, "VALID", **FAST), "fprop", {"window": [1, 1]}),
+    "patches": (
+        Case((2, 30, 28, 3), (14, 14), 64, 14, "VALID", **FAST),
+        "fprop",
+        {"window": [1, 1]},
+    ),
     "patch_rows": (Case((2, 6, 8, 32), (2, 2), 64, 2, **FAST), "wgrad", {"window": [2, 1]}),
     "dilated_1d": (Case((2, 50, 32), (3,), 32, 1, ((7, 2),), 5), "wgrad", {"dilation": [1, 1]}),
     "dilated_far": (Case((2, 700, 32), (2,), 32, 1, "CAUSAL", 256), "fprop", {"window": [2, 1]}),
@@ -39,7 +47,11 @@ REWRITTEN = {
     ),
     "dead_taps": (Case((2, 6, 20, 8), (3, 3), 8, dilation=12), "fprop", {"window": [1, 3]}),
     "merge_groups": (Case((2, 6, 5, 96), (3, 3), 48, groups=24, **FAST), "fprop", {"groups": 2}),
-    "uneven_padding": (Case((2, 8, 8, 8), (3, 3), 8, 2, dtype="float64"), "fprop", {"x_size": [9, 9]}),
+    "uneven_padding": (
+        Case((2, 8, 8, 8), (3, 3), 8, 2, dtype="float64"),
+        "fprop",
+        {"x_size": [9, 9]},
+    ),
 }
 
 

@@ -35,7 +35,10 @@ def mesh_of(kind, shape=(4,), names=("data",)):
 
 
 def place(mesh, inputs, specs):
-    return [None if x is None else jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(inputs, specs)]
+    return [
+        None if x is None else jax.device_put(x, NamedSharding(mesh, s))
+        for x, s in zip(inputs, specs)
+    ]
 
 
 def run(function, args):
@@ -82,7 +85,9 @@ def test_shard_map_sums_each_gradient_once(case, grad_inside):
 
     inside = jax.shard_map(case.step, in_specs=BY_BATCH, out_specs=(P("data"), P("data"), P(), P()))
     with jax.set_mesh(mesh):
-        results, collectives, _ = run(inside if grad_inside else outside, place(mesh, inputs, BY_BATCH))
+        results, collectives, _ = run(
+            inside if grad_inside else outside, place(mesh, inputs, BY_BATCH)
+        )
     case.compare(results, case.expected(*inputs), inputs[3])
     assert collectives == {"all-reduce"}
 
@@ -197,7 +202,9 @@ def test_out_sharding(named):
         specs = ("NHWC", "HWIO", "NHWC")
         results = [
             jcc.conv(x, w, out_sharding=wanted),
-            jcc.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=specs, out_sharding=wanted),
+            jcc.conv_general_dilated(
+                x, w, (1, 1), "SAME", dimension_numbers=specs, out_sharding=wanted
+            ),
         ]
     for y in results:
         assert y.sharding.spec == spec
@@ -209,7 +216,9 @@ def test_out_sharding(named):
 def test_a_mesh_of_one_gpu(kind):
     inputs = DENSE.inputs()
     mesh = Mesh(np.array(jax.devices("gpu")[:1]), ("data",), axis_types=(kind,))
-    mapped = jax.shard_map(DENSE.step, in_specs=BY_BATCH, out_specs=(P("data"), P("data"), P(), P()))
+    mapped = jax.shard_map(
+        DENSE.step, in_specs=BY_BATCH, out_specs=(P("data"), P("data"), P(), P())
+    )
     with jax.set_mesh(mesh):
         for step in (DENSE.step, mapped):
             results = jax.jit(step)(*place(mesh, inputs, BY_BATCH))

@@ -23,7 +23,12 @@ OPERATIONS = {
     "linear": (partial(jcc.conv, **KEYWORDS), X, W),
     "sigmoid": (partial(jcc.conv_bias_sigmoid, **KEYWORDS), X, W, BIAS),
     "gelu": (partial(jcc.conv, activation="gelu", **KEYWORDS), X, W, BIAS),
-    "recomputed": (partial(jcc.conv, activation="silu", groups=4, precision="highest"), X, (3, 1, 4), (4,)),
+    "recomputed": (
+        partial(jcc.conv, activation="silu", groups=4, precision="highest"),
+        X,
+        (3, 1, 4),
+        (4,),
+    ),
     "transposed": (partial(jcc.conv_transpose, activation="tanh", **KEYWORDS), X, W, BIAS),
     "dgrad": (partial(jcc.conv_dgrad, x_shape=X, **KEYWORDS), Y, W),
     "wgrad": (partial(jcc.conv_wgrad, w_shape=W, **KEYWORDS), X, Y),
@@ -79,19 +84,25 @@ def _hessian(layer):
 
 
 def _jacobians(layer):
-    return lambda x, w, b: [jacobian(layer)(x[:1, :3, :2], w, b) for jacobian in (jax.jacfwd, jax.jacrev)]
+    return lambda x, w, b: [
+        jacobian(layer)(x[:1, :3, :2], w, b) for jacobian in (jax.jacfwd, jax.jacrev)
+    ]
 
 
 def _scanned(layer):
     def loss(x, w, bias):
-        return lax.scan(lambda x, w: (layer(x, w, bias), None), x, jnp.stack([w, -w, 2 * w]))[0].sum()
+        return lax.scan(lambda x, w: (layer(x, w, bias), None), x, jnp.stack([w, -w, 2 * w]))[
+            0
+        ].sum()
 
     return jax.grad(loss, (0, 1, 2))
 
 
 def _scanned_with_hoisting(layer):
     def loss(x, w, bias):
-        body = jax.checkpoint(lambda total, _: (total + layer(x, w, bias) * layer(total, w, bias), None))
+        body = jax.checkpoint(
+            lambda total, _: (total + layer(x, w, bias) * layer(total, w, bias), None)
+        )
         return lax.scan(body, x, length=2)[0].sum()
 
     return lambda *args: jax.jvp(jax.grad(loss, (0, 1, 2)), args, args)
@@ -99,18 +110,31 @@ def _scanned_with_hoisting(layer):
 
 def _looped(layer):
     def run(x, w, bias):
-        return lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, layer(s[1], w, bias)), (0, x))[1]
+        return lax.while_loop(
+            lambda s: s[0] < 3, lambda s: (s[0] + 1, layer(s[1], w, bias)), (0, x)
+        )[1]
 
     return lambda *args: jax.jvp(run, args, args)
 
 
 def _branched(layer):
-    return jax.grad(lambda x, *rest: lax.cond(x.size > x.sum(), layer, lambda x, *_: x, x, *rest).sum(), 1)
+    return jax.grad(
+        lambda x, *rest: lax.cond(x.size > x.sum(), layer, lambda x, *_: x, x, *rest).sum(), 1
+    )
 
 
 @pytest.mark.parametrize(
     "transform",
-    [_penalty, _linearized, _hessian, _jacobians, _scanned, _scanned_with_hoisting, _looped, _branched],
+    [
+        _penalty,
+        _linearized,
+        _hessian,
+        _jacobians,
+        _scanned,
+        _scanned_with_hoisting,
+        _looped,
+        _branched,
+    ],
 )
 def test_same_as_lax_under(backend, transform):
     compare_with_lax(transform, *SMALL.inputs()[:3])
@@ -119,7 +143,9 @@ def test_same_as_lax_under(backend, transform):
 def test_a_linear_convolution_can_be_transposed(backend):
     function, (x, w) = operation("linear")
     dy = normal(5, *Y)
-    assert_close(jax.linear_transpose(lambda x: function(x, w), x)(dy)[0], OPERATIONS["dgrad"][0](dy, w))
+    assert_close(
+        jax.linear_transpose(lambda x: function(x, w), x)(dy)[0], OPERATIONS["dgrad"][0](dy, w)
+    )
 
 
 @every_operation
@@ -131,7 +157,10 @@ def test_vmap_over_any_arguments_and_axes(backend, name):
         return y, pullback(y)
 
     for mapped in list(product((False, True), repeat=len(args)))[1:]:
-        axes = [(i + 1) % (arg.ndim + 1) if on else None for i, (arg, on) in enumerate(zip(args, mapped))]
+        axes = [
+            (i + 1) % (arg.ndim + 1) if on else None
+            for i, (arg, on) in enumerate(zip(args, mapped))
+        ]
         sets = [[arg * (1 + n * on) for arg, on in zip(args, mapped)] for n in range(7)]
         stacked = [a[0] if axis is None else np.stack(a, axis) for a, axis in zip(zip(*sets), axes)]
         assert set(cuda_calls(jax.vmap(function, tuple(axes)), *stacked).values()) == {1}
@@ -216,7 +245,10 @@ def test_the_persistent_compilation_cache_hits_in_a_second_process(tmp_path):
         with contextlib.nullcontext() if platforms.ON_GPU else stand_in.installed():
             SMALL.check()
     """
-    settings = {"JAX_COMPILATION_CACHE_DIR": tmp_path, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": tmp_path,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+    }
     assert "cache_misses" in run_python(code, **settings)[0]
     second = run_python(code, **settings)[0]
     assert "cache_hits" in second

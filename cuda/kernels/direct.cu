@@ -71,9 +71,11 @@ double product(const Shape& s, const Element* x, const Element* w, const Element
   return double(load_one(s.op == DGRAD ? y : x)) * load_one(s.op == WGRAD ? y : w);
 }
 
-extern "C" __global__ __launch_bounds__(1024) void direct(
-    Shape shape, const Element* x, const Element* w, const Element* y, const Element* bias,
-    Element* result, Element* preactivation, int64 outputs, int64 samples, int64 terms) {
+extern "C" __global__ __launch_bounds__(1024) void direct(Shape shape, const Element* x,
+                                                          const Element* w, const Element* y,
+                                                          const Element* bias, Element* result,
+                                                          Element* preactivation, int64 outputs,
+                                                          int64 samples, int64 terms) {
   __shared__ double shared[1024];
   for (int64 i = blockIdx.x; i < samples; i += gridDim.x) {
     int64 at = sample_position(i, samples, outputs);

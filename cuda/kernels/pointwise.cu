@@ -40,9 +40,11 @@ struct Vector {
   Real operator[](int i) const { return Element::get(raw.word, i); }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void epilogue(
-    Element* values, const Element* bias, Element* preactivation, int features, int64 elements,
-    int64 period, int lanes, int column_blocks, int row_blocks) {
+extern "C" __global__ __launch_bounds__(THREADS) void epilogue(Element* values, const Element* bias,
+                                                               Element* preactivation, int features,
+                                                               int64 elements, int64 period,
+                                                               int lanes, int column_blocks,
+                                                               int row_blocks) {
   Place place(elements, period, lanes, column_blocks, row_blocks);
   if (!place.active) return;
   Vector in[ROWS_IN_FLIGHT];
@@ -115,7 +117,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void activation_backward(
     for (int i = 0; i < VECTOR - 1; ++i) {
       if (rest + i >= elements) continue;
       int64 at = base + rest + i;
-      Real out = Activation::gradient(load_one(dy + at), Activation::SAVES ? load_one(saved + at) : 0);
+      Real out =
+          Activation::gradient(load_one(dy + at), Activation::SAVES ? load_one(saved + at) : 0);
       sums[i] += out;
       if (Activation::SAVES) store_one(dz + at, out);
     }

@@ -101,9 +101,9 @@ struct Thread {
 #pragma unroll
     for (int slot = 0; slot < PARTNER_SPAN; ++slot) {
       int member = slot - PARTNER_HALO;
-      bool inside = RECOMPUTES ? H::holds(tile.h, row) &&
-                                     unsigned(tile.w + member * W::SPACING) < W::TARGET
-                               : tile.holds(row, member);
+      bool inside =
+          RECOMPUTES ? H::holds(tile.h, row) && unsigned(tile.w + member * W::SPACING) < W::TARGET
+                     : tile.holds(row, member);
       partner[row][slot].load(first + int64(member) * W::SPACING * TARGET_CHANNELS,
                               inside && vector < VECTORS);
     }
@@ -188,7 +188,8 @@ struct Thread {
 #pragma unroll
       for (int member = 0; member < W::TILE; ++member) {
         if (vector < VECTORS && tile.holds(row, member)) {
-          write<TARGET_VECTOR>(tile, row, vector, member * PITCH, &sum[row][member * TARGET_VECTOR]);
+          write<TARGET_VECTOR>(tile, row, vector, member * PITCH,
+                               &sum[row][member * TARGET_VECTOR]);
         }
       }
     }
@@ -198,7 +199,8 @@ struct Thread {
   void run_pass(const Tile& tile, int pass, int vector) {
     int depth_slot = D::slot(0, ROLLED ? pass / H::WINDOW : pass);
     int first_row = ROLLED ? H::slot(0, pass % H::WINDOW) : 0;
-    if (PASSES > 1 && !(D::inside(tile.d, depth_slot) && (!ROLLED || H::inside(tile.h, first_row)))) {
+    if (PASSES > 1 &&
+        !(D::inside(tile.d, depth_slot) && (!ROLLED || H::inside(tile.h, first_row)))) {
       return;
     }
     if (WRITES && STEPS > 1) load_weights(pass, vector);
@@ -216,7 +218,8 @@ struct Thread {
       if (now >= 0 && (ROLLED || H::live(now))) meet(tile, rows[now], now);
 #pragma unroll
       for (int row = 0; row < H::TILE; ++row) {
-        if (WRITES && STEPS == 1 && H::slot(row, PASS_ROWS - 1) == now) finish_row(tile, row, vector);
+        if (WRITES && STEPS == 1 && H::slot(row, PASS_ROWS - 1) == now)
+          finish_row(tile, row, vector);
       }
     }
   }
@@ -242,7 +245,8 @@ struct Thread {
   }
 };
 
-// The grid is VARIANTS blocks for each row of `partials`, which holds dw and then the bias gradient.
+// The grid is VARIANTS blocks for each row of `partials`, which holds dw and then the bias
+// gradient.
 extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void stencil(Tensors tensors,
                                                                           float* partials) {
   int block = blockIdx.x / VARIANTS, blocks = gridDim.x / VARIANTS;
@@ -260,7 +264,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void stencil(Tensor
   }
 #pragma unroll 1
   for (unsigned first = block * SLOTS; first < TILES; first += blocks * SLOTS) {
-    // A thread past the last tile goes through it without channels, since shuffles need whole warps.
+    // A thread past the last tile goes through it without channels, since shuffles need whole
+    // warps.
     unsigned tile = first + threadIdx.x / LANES;
     thread.run_tile(Tile(tile), pass, TILES % SLOTS == 0 || tile < TILES ? vector : VECTORS);
   }
@@ -270,7 +275,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void stencil(Tensor
     float* row = partials + int64(block) * (WEIGHTS + (COUNTING_TAP >= 0 ? FEATURES : 0));
     sum_over_slots<PASS_TAPS * PAIRS>(thread.dw, [&](int lane, int index, float total) {
       if (first_vector + lane >= VECTORS) return;
-      row[weight_index(pass * PASS_TAPS + index / PAIRS, first_vector + lane, index % PAIRS)] = total;
+      row[weight_index(pass * PASS_TAPS + index / PAIRS, first_vector + lane, index % PAIRS)] =
+          total;
     });
     if constexpr (COUNTING_TAP >= 0) {
       sum_over_slots<SOURCE_VECTOR>(thread.dbias, [&](int lane, int index, float total) {

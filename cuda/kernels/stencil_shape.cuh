@@ -42,7 +42,7 @@ struct Axis {
   }
 };
 
-#define AXIS(A)                                                                              \
+#define AXIS(A)                                                                           \
   Axis<A##_SOURCE, A##_TARGET, A##_WINDOW, A##_STEP, A##_UPSAMPLE, A##_DILATION, A##_PAD, \
        A##_TILE, A##_SPACING, A##_UNIT>
 using D = AXIS(D);
@@ -58,7 +58,8 @@ constexpr int x_of(int pair) { return pair / (PAIRS / X_VECTOR); }
 constexpr int y_of(int pair) { return pair % Y_VECTOR; }
 
 // The source is x and the target y, or the other way round if TRANSPOSED.
-constexpr bool SOURCE_THIN = TRANSPOSED ? Y_THIN : X_THIN, TARGET_THIN = TRANSPOSED ? X_THIN : Y_THIN;
+constexpr bool SOURCE_THIN = TRANSPOSED ? Y_THIN : X_THIN,
+               TARGET_THIN = TRANSPOSED ? X_THIN : Y_THIN;
 constexpr int SOURCE_VECTOR = TRANSPOSED ? Y_VECTOR : X_VECTOR;
 constexpr int TARGET_VECTOR = TRANSPOSED ? X_VECTOR : Y_VECTOR;
 constexpr int SOURCE_CHANNELS = TRANSPOSED ? FEATURES : CHANNELS;

@@ -7,7 +7,8 @@
 // a lane holds, which takes far fewer shuffles than summing all of them in every lane.
 // Calls finish(index, total) once for each, in whichever lane it ends up.
 template <int N, int DISTANCE = LANES / 2, typename Finish>
-void sum_over_lanes(const float* values, int lane, Finish finish, int first = 0, bool owner = true) {
+void sum_over_lanes(const float* values, int lane, Finish finish, int first = 0,
+                    bool owner = true) {
   if constexpr (DISTANCE == 0) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -32,7 +32,9 @@ def _in_lax(*operands: Array, implementation: str | None, **params: Any) -> list
     return _epilogue.activation_backward(*operands, **params)
 
 
-def _on_gpu(*operands: Array, implementation: str | None, devices: int, **params: Any) -> list[Array]:
+def _on_gpu(
+    *operands: Array, implementation: str | None, devices: int, **params: Any
+) -> list[Array]:
     if implementation == "xla" or operands[0].dtype.name not in GPU_DTYPES:
         return _epilogue.activation_backward(*operands, **params)
     return _gpu_path.activation_backward(*operands, devices=devices, **params)

@@ -65,7 +65,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, problem: Problem) -> l
     return [make(problem, role, known) if u else None for role, u in zip(problem.operands, unknown)]
 
 
-def _batch(size: int, operands: Sequence[Array], axes: common.Axes, problem: Problem) -> list[Array]:
+def _batch(
+    size: int, operands: Sequence[Array], axes: common.Axes, problem: Problem
+) -> list[Array]:
     g = problem.geometry
     first, *others = axes
     if problem.op != "wgrad" and first is not None and all(axis is None for axis in others):

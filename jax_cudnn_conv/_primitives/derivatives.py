@@ -50,8 +50,12 @@ def residuals(problem: Problem, wanted: Sequence[str], known: Mapping[str, Any])
     return {name: known[name] for name in needed if needed[name] and known.get(name) is not None}
 
 
-def backward(problem: Problem, wanted: Names, dy: Array, kept: Mapping[str, Array]) -> dict[str, Array]:
-    gradients = backward_p.bind(dy, *kept.values(), problem=problem, names=("dy", *kept), wanted=wanted)
+def backward(
+    problem: Problem, wanted: Names, dy: Array, kept: Mapping[str, Array]
+) -> dict[str, Array]:
+    gradients = backward_p.bind(
+        dy, *kept.values(), problem=problem, names=("dy", *kept), wanted=wanted
+    )
     return dict(zip(wanted, gradients))
 
 
@@ -66,10 +70,16 @@ def _saved(problem: Problem, named: Mapping[str, Array]) -> Array | None:
     return convolve(problem.making(problem.result), named["a"], named["w"], named.get("bias"))[0]
 
 
-def _backward_in_parts(*operands: Array, problem: Problem, names: Names, wanted: Names) -> list[Array]:
+def _backward_in_parts(
+    *operands: Array, problem: Problem, names: Names, wanted: Names
+) -> list[Array]:
     named = dict(zip(names, operands))
     dz, dbias = activation_backward(
-        named["dy"], _saved(problem, named), problem.activation, "bias" in wanted, problem.implementation
+        named["dy"],
+        _saved(problem, named),
+        problem.activation,
+        "bias" in wanted,
+        problem.implementation,
     )
     a, w = problem.operands
     gradients = {"bias": dbias}
@@ -85,7 +95,9 @@ def _backward_on_gpu(
 ) -> list[Array]:
     if wanted[:2] == ("a", "w") and has_one_pass_backward(problem):
         named = dict(zip(names, operands))
-        if results := _gpu_path.one_pass_backward(problem, named, "bias" in wanted, devices=devices):
+        if results := _gpu_path.one_pass_backward(
+            problem, named, "bias" in wanted, devices=devices
+        ):
             return results
     return _backward_in_parts(*operands, problem=problem, names=names, wanted=wanted)
 
@@ -114,7 +126,11 @@ tangent_p = common.new_primitive("tangent", on_gpu=_tangent_in_parts, elsewhere=
 @backward_p.def_abstract_eval
 def _backward_types(dy: ShapedArray, *_: Any, problem: Problem, names: Names, wanted: Names) -> Any:
     g = problem.geometry
-    shapes = {"a": g.shape(problem.operands[0]), "w": g.shape("w"), "bias": (g.copies, dy.shape[-1])}
+    shapes = {
+        "a": g.shape(problem.operands[0]),
+        "w": g.shape("w"),
+        "bias": (g.copies, dy.shape[-1]),
+    }
     return [common.shaped(dy, shapes[name]) for name in wanted]
 
 
@@ -158,10 +174,14 @@ def _batch_tangent(
     g = problem.geometry
     folded = [x if axis is None else common.into_batch(x, axis) for x, axis in zip(operands, axes)]
     wider = problem.but(geometry=g.but(batch=size * g.batch))
-    return [common.out_of_batch(size, g.batch, *tangent_p.bind(*folded, problem=wider, names=names))]
+    return [
+        common.out_of_batch(size, g.batch, *tangent_p.bind(*folded, problem=wider, names=names))
+    ]
 
 
-def _drop_unused_gradients(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused_gradients(
+    used: Sequence[bool], eqn: JaxprEqn
+) -> tuple[list[bool], JaxprEqn | None]:
     if not any(used):
         return [False] * len(eqn.invars), None
     wanted = tuple(name for name, use in zip(eqn.params["wanted"], used) if use)
@@ -187,7 +207,9 @@ def _conv_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, problem: Pro
     known["saved"] = results[-1]
     stages = [problem.but(keep_preactivation=False), problem.making(problem.result)]
     count = 1 + problem.keep_preactivation
-    return results[:count], [tangent(p, dots, residuals(p, tuple(dots), known)) for p in stages[:count]]
+    return results[:count], [
+        tangent(p, dots, residuals(p, tuple(dots), known)) for p in stages[:count]
+    ]
 
 
 ad.primitive_jvps[conv_p] = _conv_jvp

@@ -30,7 +30,9 @@ def blocked(g: Geometry, x_blocks: Sequence[int], fold: int = 1) -> Restatement:
             config = [(0, 0, 0)] * w.ndim
             for i, (old, new, block) in enumerate(zip(g.axes, axes, x_blocks)):
                 if block > 1:
-                    low = new.pad_low * block - old.pad_low + (i == g.rank - 1) * output * old.stride
+                    low = (
+                        new.pad_low * block - old.pad_low + (i == g.rank - 1) * output * old.stride
+                    )
                     config[1 + i] = (low, new.window * block - low - old.reach, old.dilation - 1)
             bands.append(lax.pad(w, jnp.zeros((), w.dtype), config))
         stacked = jnp.concatenate(bands, -1)

@@ -24,7 +24,8 @@ def merge_groups(problem: Problem) -> Restatement | None:
     if not counts:
         return None
     merged = max(
-        counts, key=lambda n: (n * g.group_channels % vector == n * g.group_features % vector == 0, n)
+        counts,
+        key=lambda n: (n * g.group_channels % vector == n * g.group_features % vector == 0, n),
     )
     return merging(problem, merged)
 

@@ -58,7 +58,9 @@ def run_restated(
     if map_bias is None:
         (linear,) = convolve(inner.making(problem.result), a, b, None)
         return apply_epilogue(problem, back(linear), bias)
-    return [back(result) for result in convolve(inner, a, b, None if bias is None else map_bias(bias))]
+    return [
+        back(result) for result in convolve(inner, a, b, None if bias is None else map_bias(bias))
+    ]
 
 
 def map_back(forward: Map, shape: Shape, result: Array) -> Array:

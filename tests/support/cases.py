@@ -87,7 +87,9 @@ class Case:
             else:
                 others.append(max((size + low + high - reach) // s + 1, 0))
         x_size, y_size = (others, sizes) if self.transposed else (sizes, others)
-        return reference.Convolution(x_size, y_size, self.window, strides, dilation, lows, self.groups)
+        return reference.Convolution(
+            x_size, y_size, self.window, strides, dilation, lows, self.groups
+        )
 
     def inputs(self, seed=0):
         """x, w, bias and the output's gradient, channel-last."""
@@ -142,7 +144,12 @@ class Case:
         x = jnp.transpose(x, [data.index(axis) for axis in self.layout[0]])
         w = jnp.transpose(w, [weights.index(axis) for axis in self.layout[1]])
         y = function(
-            x, w, bias, dimension_numbers=self.layout, implementation=self.implementation, **keywords
+            x,
+            w,
+            bias,
+            dimension_numbers=self.layout,
+            implementation=self.implementation,
+            **keywords,
         )
         return y.transpose([self.layout[2].index(axis) for axis in data])
 
@@ -199,7 +206,9 @@ def random_case(rng):
             for size in (min(size, 5) for size in sizes)
         )
         if transposed:
-            padding = tuple(tuple(min(p, (n - 1) // 2) for p in pair) for pair, n in zip(padding, sizes))
+            padding = tuple(
+                tuple(min(p, (n - 1) // 2) for p in pair) for pair, n in zip(padding, sizes)
+            )
     elif padding == "SAME" and not transposed:
         padding = pick("SAME", "SAME", "SAME_LOWER", "CAUSAL" if rank == 1 else "SAME")
     spatial = "012"[:rank]

@@ -68,7 +68,8 @@ void load_or_zero(const void* from, bool wanted, unsigned* words) {
   if (!wanted) return;
   auto* at = static_cast<const char*>(from);
   auto holds = [&](auto range) { return range.first <= at && at + BYTES <= range.second; };
-  if (reinterpret_cast<size_t>(at) % BYTES || std::none_of(readable.begin(), readable.end(), holds)) {
+  if (reinterpret_cast<size_t>(at) % BYTES ||
+      std::none_of(readable.begin(), readable.end(), holds)) {
     ++bad_loads;
   } else {
     std::memcpy(words, at, BYTES);

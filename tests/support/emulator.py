@@ -46,7 +46,9 @@ def run_stencil(text, kernel, operands):
     outputs = [_guarded(shape, dtype) for shape in shapes[:written]]
     widths = [np.prod(shape) for shape in shapes[written:]]
     partials = _guarded((_BLOCKS, sum(widths)), np.float32)
-    tensors = [source, saved, partner, weights, bias, *(view for view, _ in outputs), None, None][:7]
+    tensors = [source, saved, partner, weights, bias, *(view for view, _ in outputs), None, None][
+        :7
+    ]
     starts = [0 if t is None else t.ctypes.data for t in tensors]
     ends = [0 if t is None else t.ctypes.data + t.nbytes for t in tensors]
 

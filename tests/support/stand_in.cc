@@ -6,13 +6,15 @@
 namespace ffi = xla::ffi;
 
 // `layout` holds, for each buffer, its address, its rank and its sizes. Returns an error or null.
-using Solver = const char* (*)(const char* problem, int operands, int results, const int64_t* layout);
+using Solver = const char* (*)(const char* problem, int operands, int results,
+                               const int64_t* layout);
 
 static Solver solver;
 
 extern "C" void set_solver(Solver function) { solver = function; }
 
-static ffi::Error run(ffi::RemainingArgs args, ffi::RemainingRets results, std::string_view problem) {
+static ffi::Error run(ffi::RemainingArgs args, ffi::RemainingRets results,
+                      std::string_view problem) {
   std::vector<int64_t> layout;
   auto add = [&](const ffi::AnyBuffer& buffer) {
     layout.push_back(reinterpret_cast<int64_t>(buffer.untyped_data()));
@@ -21,7 +23,8 @@ static ffi::Error run(ffi::RemainingArgs args, ffi::RemainingRets results, std::
   };
   for (size_t i = 0; i < args.size(); ++i) add(*args.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < results.size(); ++i) add(**results.get<ffi::AnyBuffer>(i));
-  const char* error = solver(std::string(problem).c_str(), args.size(), results.size(), layout.data());
+  const char* error =
+      solver(std::string(problem).c_str(), args.size(), results.size(), layout.data());
   return error ? ffi::Error::Internal(error) : ffi::Error::Success();
 }
 

@@ -43,8 +43,9 @@ def _solve(text, operand_count, result_count, layout):
     inputs, outputs = native().buffer_shapes(text)
     assert [shape for _, shape in buffers] == [(slices, *shape) for shape in inputs + outputs]
     arrays = [
-        np.frombuffer((ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address), dtype)
-        .reshape(shape)
+        np.frombuffer(
+            (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address), dtype
+        ).reshape(shape)
         for address, shape in buffers
     ]
     calls.append((problem, slices))
