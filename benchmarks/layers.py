@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import sys
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import asdict
@@ -19,6 +20,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 from .layer import PASSES, Layer, noise_pool, reference_layers, select
+from .profile import kernel_times, table
 from .sweep import sweep_layers
 from .timing import Rates, Timer, interleaved, jax_timer, measure_rates, relative_error
 
@@ -75,7 +77,11 @@ def tune(layer: Layer, steps: dict[Any, Any], noise: jax.Array) -> None:
 
 
 def measure(
-    layer: Layer, steps: dict[Any, Any], noise: jax.Array, rates: Rates, torch: TorchWorkers
+    layer: Layer,
+    steps: dict[Any, Any],
+    noise: jax.Array,
+    rates: Rates,
+    torch: TorchWorkers,
 ) -> Result:
     result: Result = {"name": layer.name, "family": layer.family, "error": 0.0}
     with jax.enable_x64(layer.dtype == "float64"):
@@ -87,7 +93,7 @@ def measure(
             timers = {name: jax_timer(run, sets) for name, run in runs.items()}
             if torch.has(layer):
                 timers["torch"] = torch.timer(layer, which)
-            result[which] = {name: time / SETS for name, time in interleaved(timers).items()}
+            result[which] = {name: us / SETS for name, us in interleaved(timers).items()}
             result[which]["floor"] = layer.floor(rates, which)
             if torch.has(layer):
                 torch.call(layer, "unload").result()
@@ -122,9 +128,13 @@ def summary(results: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
-def run(layers: Sequence[Layer], with_torch: Sequence[Layer] = ()) -> tuple[Rates, list[Result]]:
+def run(
+    layers: Sequence[Layer], with_torch: Sequence[Layer] = (), profile: bool = False
+) -> tuple[Rates, list[Result]]:
+    start = time.monotonic()
+
     def progress(text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        print(f"[{time.monotonic() - start:4.0f} s] {text}", file=sys.stderr, flush=True)
 
     cores = os.cpu_count() or 1
     torch = TorchWorkers(with_torch, cores)
@@ -145,6 +155,7 @@ def run(layers: Sequence[Layer], with_torch: Sequence[Layer] = ()) -> tuple[Rate
         for pending in [torch.prepare(layer, which) for layer in with_torch for which in PASSES]:
             pending.result()
 
+    progress("timing")
     rates = measure_rates()
     device = jax.devices()[0].device_kind
     print(
@@ -156,7 +167,12 @@ def run(layers: Sequence[Layer], with_torch: Sequence[Layer] = ()) -> tuple[Rate
     for layer in layers:
         results.append(measure(layer, steps, noise, rates, torch))
         print(_line(results[-1]), flush=True)
-    print(summary(results))
+    print(summary(results), flush=True)
+    for layer in layers if profile else ():
+        with jax.enable_x64(layer.dtype == "float64"):
+            sets = [layer.inputs(noise, seed) for seed in range(SETS)]
+            times = kernel_times(steps[layer.name, "ours", "train"], sets)
+        print(f"{layer.name}\n{table({name: us / SETS for name, us in times.items()})}", flush=True)
     return rates, results
 
 
@@ -168,6 +184,7 @@ def main() -> int:
     )
     parser.add_argument("--sweep", type=int, metavar="COUNT", help="random layers, not the list")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+    parser.add_argument("--profile", action="store_true", help="list our train step's kernels")
     parser.add_argument("--json", type=Path, help="write the results here")
     args = parser.parse_args()
     if args.sweep and args.torch is not None:
@@ -175,7 +192,9 @@ def main() -> int:
     layers = select(
         sweep_layers(args.sweep, args.seed) if args.sweep else reference_layers(), args.names
     )
-    rates, results = run(layers, [] if args.torch is None else select(layers, args.torch))
+    rates, results = run(
+        layers, [] if args.torch is None else select(layers, args.torch), args.profile
+    )
     if args.json:
         record = {
             "device": jax.devices()[0].device_kind,

@@ -10,7 +10,7 @@ namespace {
 
 // How far down the heuristic's list the tuner goes.
 constexpr int kTimedPrecompiled = 24;
-int timed_compiled() { return std::clamp(usable_cores(), 3, 12); }
+int timed_compiled() { return std::clamp(usable_cores(), 3, 8); }
 
 // A plan, with the passes that fit it to the call's buffers.
 class CudnnEngine : public Engine {
@@ -79,7 +79,8 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
   std::vector<Candidate> list;
   int compiled = timed_compiled(), precompiled = kTimedPrecompiled;
   for (const CudnnConfig& config : cudnn_configs(device, inner, rejections)) {
-    bool timed = !config.fallback && (config.compiles ? compiled : precompiled)-- > 0;
+    bool timed =
+        config.list != CudnnList::kFallback && (config.compiles ? compiled : precompiled)-- > 0;
     list.push_back({(kFused ? "cudnn_fused:" : "cudnn:") + config.tag,
                     timed ? Tier::kTimed : Tier::kFallback, [&device, problem, inner, config] {
                       return std::make_unique<CudnnEngine>(device, problem, kFused,

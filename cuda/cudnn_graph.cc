@@ -34,11 +34,12 @@ class Graph : public fe::graph::Graph {
     [[maybe_unused]] static void* opened = fe::cudnn_dlhandle = library_handle(Library::kCudnn);
   }
 
-  void find_configs(cudnnHandle_t handle, bool fallback) {
+  void find_configs(cudnnHandle_t handle, CudnnList list) {
     describe();
     check(validate());
     check(build_operation_graph(handle));
-    check(create_execution_plans({fallback ? fe::HeurMode_t::FALLBACK : fe::HeurMode_t::A}));
+    constexpr std::array kModes = {fe::HeurMode_t::A, fe::HeurMode_t::B, fe::HeurMode_t::FALLBACK};
+    check(create_execution_plans({kModes[static_cast<int>(list)]}));
 
     // FFT and Winograd lose accuracy and spread a NaN over whole tiles.
     using Note = fe::NumericalNote_t;
@@ -220,12 +221,12 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
   std::string family = problem.has_epilogue() ? "cudnn_fused" : "cudnn";
   std::vector<CudnnConfig> configs;
   std::set<std::string> seen;
-  for (bool fallback : {false, true}) {
+  for (auto list : {CudnnList::kHeuristicA, CudnnList::kHeuristicB, CudnnList::kFallback}) {
     Graph graph(problem);
     try {
-      graph.find_configs(handle, fallback);
+      graph.find_configs(handle, list);
     } catch (const std::exception& error) {
-      rejections.push_back(family + (fallback ? " fallback: " : " heuristic: ") + error.what());
+      rejections.push_back(family + " list " + "ABF"[static_cast<int>(list)] + ": " + error.what());
       continue;
     }
     for (int i = 0; i < graph.get_execution_plan_count(); ++i) {
@@ -233,7 +234,7 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
       if (!seen.insert(tag).second) continue;
       fe::error_t status = graph.check_config(i);
       if (status.is_good()) {
-        configs.push_back({tag, fallback, i, graph.compiles(i)});
+        configs.push_back({tag, list, i, graph.compiles(i)});
       } else {
         // The frontend says only this much of an engine that its notes bar.
         bool barred = status.get_message() == "Deselecting execution plan";
@@ -252,7 +253,7 @@ std::unique_ptr<Engine> build_cudnn_plan(Device& device, const Problem& problem,
   CompileSlot slot;
   CudnnHandles::Loan handle(device);
   auto graph = std::make_unique<Graph>(problem);
-  graph->find_configs(handle, config.fallback);
+  graph->find_configs(handle, config.list);
   if (config.index >= graph->get_execution_plan_count() || graph->tag(config.index) != config.tag) {
     throw std::runtime_error("cuDNN no longer offers it");
   }

@@ -5,11 +5,14 @@
 
 namespace jcc {
 
+// cuDNN's lists of configurations. For some problems its first heuristic offers nothing usable.
+enum class CudnnList { kHeuristicA, kHeuristicB, kFallback };
+
 struct CudnnConfig {
   std::string tag;  // The engine and its knobs, as "eng7_k2=1".
-  bool fallback;    // From cuDNN's fallback list rather than its heuristic.
-  int index;        // Its place in that list.
-  bool compiles;    // Building it runs a compiler.
+  CudnnList list;
+  int index;      // Its place in that list.
+  bool compiles;  // Building it runs a compiler.
 };
 
 // The configurations whose numerics and workspace suit the problem, in cuDNN's order.

@@ -43,7 +43,7 @@ struct Family {
   const char* name;
   // Most promising first.
   std::vector<Candidate> (*candidates)(Device&, const Problem&, Rejections&);
-  // Null where building is cheap.
+  // Null where building again is cheap.
   std::unique_ptr<Engine> (*restore)(Device&, const Problem&, const std::string& name,
                                      const std::string& saved);
 };

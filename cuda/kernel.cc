@@ -37,13 +37,32 @@ void check_nvrtc(nvrtcResult result, const std::string& detail = "") {
   throw std::runtime_error(JCC_FUNCTION(kNvrtc, nvrtcGetErrorString)(result) + detail);
 }
 
-std::string compile_through_disk(const std::string& source, int architecture) {
-  std::string key = "kernel sm_" + std::to_string(architecture) + " nvrtc " +
-                    library_version(Library::kNvrtc) + " sources " + kernel_sources_fingerprint() +
-                    "\n" + source;
-  if (auto cubin = disk_cache::load(key)) return *cubin;
-  std::string cubin = compile(source, architecture);
-  disk_cache::store(key, cubin);
+std::string run_nvrtc(const std::string& source, int architecture) {
+  std::vector<const char*> names, texts;
+  for (const auto& [file, text] : kernel_files()) {
+    names.push_back(file.c_str());
+    texts.push_back(text.c_str());
+  }
+  CompileSlot slot;
+  nvrtcProgram program;
+  check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcCreateProgram)(&program, source.c_str(), "specialised.cu",
+                                                       names.size(), texts.data(), names.data()));
+  std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
+      &program, JCC_FUNCTION(kNvrtc, nvrtcDestroyProgram));
+
+  std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
+  const char* options[] = {target.c_str(), "--std=c++17", "--device-as-default-execution-space"};
+  nvrtcResult result = JCC_FUNCTION(kNvrtc, nvrtcCompileProgram)(program, 3, options);
+  size_t size;
+  if (result != NVRTC_SUCCESS) {
+    check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetProgramLogSize)(program, &size));
+    std::string log(size, '\0');
+    check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetProgramLog)(program, log.data()));
+    check_nvrtc(result, std::string("\n") + log.c_str());
+  }
+  check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetCUBINSize)(program, &size));
+  std::string cubin(size, '\0');
+  check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetCUBIN)(program, cubin.data()));
   return cubin;
 }
 
@@ -73,31 +92,12 @@ KernelSource& KernelSource::constant(const std::string& name, int64_t value) {
 std::string KernelSource::text() const { return head_ + "#include \"" + file_ + "\"\n"; }
 
 std::string compile(const std::string& source, int architecture) {
-  std::vector<const char*> names, texts;
-  for (const auto& [file, text] : kernel_files()) {
-    names.push_back(file.c_str());
-    texts.push_back(text.c_str());
-  }
-  CompileSlot slot;
-  nvrtcProgram program;
-  check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcCreateProgram)(&program, source.c_str(), "specialised.cu",
-                                                       names.size(), texts.data(), names.data()));
-  std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
-      &program, JCC_FUNCTION(kNvrtc, nvrtcDestroyProgram));
-
-  std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
-  const char* options[] = {target.c_str(), "--std=c++17", "--device-as-default-execution-space"};
-  nvrtcResult result = JCC_FUNCTION(kNvrtc, nvrtcCompileProgram)(program, 3, options);
-  size_t size;
-  if (result != NVRTC_SUCCESS) {
-    check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetProgramLogSize)(program, &size));
-    std::string log(size, '\0');
-    check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetProgramLog)(program, log.data()));
-    check_nvrtc(result, std::string("\n") + log.c_str());
-  }
-  check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetCUBINSize)(program, &size));
-  std::string cubin(size, '\0');
-  check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetCUBIN)(program, cubin.data()));
+  std::string key = "kernel sm_" + std::to_string(architecture) + " nvrtc " +
+                    library_version(Library::kNvrtc) + " sources " + kernel_sources_fingerprint() +
+                    "\n" + source;
+  if (auto cubin = disk_cache::load(key)) return *cubin;
+  std::string cubin = run_nvrtc(source, architecture);
+  disk_cache::store(key, cubin);
   return cubin;
 }
 
@@ -131,7 +131,7 @@ const Module& Module::shared(Device& device, const KernelSource& source) {
 
   std::lock_guard loading(entry.loading);
   if (!entry.module) {
-    entry.module = std::make_unique<Module>(compile_through_disk(text, device.architecture));
+    entry.module = std::make_unique<Module>(compile(text, device.architecture));
   }
   return *entry.module;
 }

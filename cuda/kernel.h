@@ -24,7 +24,7 @@ class KernelSource {
   std::string file_, head_;
 };
 
-// Returns a cubin. Needs no GPU.
+// Returns a cubin, which is also kept on disk. Needs no GPU.
 std::string compile(const std::string& source, int architecture);
 
 class Kernel {
@@ -49,7 +49,7 @@ class Module {
   explicit Module(const std::string& cubin);
   Kernel kernel(const char* name) const;
 
-  // For templates that do not depend on the shape: compiled once, kept on disk, never unloaded.
+  // For templates that do not depend on the shape: loaded once, and never unloaded.
   static const Module& shared(Device& device, const KernelSource& source);
 
  private:

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <map>
 #include <numeric>
 #include <optional>
 
@@ -11,6 +9,7 @@ namespace jcc {
 namespace {
 
 constexpr int64_t kMaxThin = 4;
+constexpr size_t kTimedConfigs = 8;
 constexpr int kBlockThreads = 128;
 constexpr double kMaxRegisters = 220;
 // These bound the unrolled code, and so the time to compile it.
@@ -230,7 +229,9 @@ double StencilConfig::cost() const {
   memory *= 1 + 12000 / in_flight + 0.03 * sources / members;
   compute *= 1 + 80 / resident + std::max(0.0, pass - 1200) / 6000;
   double threads = double(tiles()) * lanes_run * (gathers() ? passes() : 1);
-  return std::hypot(compute, memory) * std::max(1.0, kFullGrid / threads);
+  // Neighbouring threads share a row's halo through L1, so tall tiles do better than wide ones.
+  double shape = h.tile > 1 && h.window > 1 ? 1 + 0.02 * std::min<int64_t>(w.tile, 6) : 1.08;
+  return std::hypot(compute, memory) * shape * std::max(1.0, kFullGrid / threads);
 }
 
 std::string StencilConfig::name() const {
@@ -297,8 +298,7 @@ std::vector<StencilConfig> stencil_configs(const Problem& p) {
       }
     }
   }
-  const char* count = std::getenv("JCC_EXPERIMENT_CONFIGS");
-  return varied_best(std::move(all), count ? std::atoi(count) : 8);
+  return varied_best(std::move(all), kTimedConfigs);
 }
 
 }  // namespace jcc

@@ -10,10 +10,9 @@ constexpr int kWaves = 4;
 
 class StencilEngine : public Engine {
  public:
-  StencilEngine(Device& device, const StencilConfig& config, std::string cubin)
+  StencilEngine(Device& device, const StencilConfig& config)
       : config_(config),
-        cubin_(std::move(cubin)),
-        module_(cubin_),
+        module_(compile(config.source().text(), device.architecture)),
         kernel_(module_.kernel("stencil")),
         sums_(device, config.problem.dtype),
         width_(config.partial_width()),
@@ -40,11 +39,9 @@ class StencilEngine : public Engine {
   }
 
   int64_t workspace() const override { return blocks_ * width_ * sizeof(float); }
-  std::string save() const override { return cubin_; }
 
  private:
   StencilConfig config_;
-  std::string cubin_;
   Module module_;
   Kernel kernel_;
   PartialSums sums_;
@@ -54,24 +51,14 @@ class StencilEngine : public Engine {
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
   std::vector<Candidate> list;
   for (const StencilConfig& config : stencil_configs(problem)) {
-    list.push_back({config.name(), Tier::kTimed, [&device, config] {
-                      return std::make_unique<StencilEngine>(
-                          device, config, compile(config.source().text(), device.architecture));
-                    }});
+    list.push_back({config.name(), Tier::kTimed,
+                    [&device, config] { return std::make_unique<StencilEngine>(device, config); }});
   }
   return list;
 }
 
-std::unique_ptr<Engine> restore(Device& device, const Problem& problem, const std::string& name,
-                                const std::string& cubin) {
-  for (const StencilConfig& config : stencil_configs(problem)) {
-    if (config.name() == name) return std::make_unique<StencilEngine>(device, config, cubin);
-  }
-  throw std::runtime_error("no configuration is named " + name);
-}
-
 }  // namespace
 
-const Family kStencilFamily = {"stencil", candidates, restore};
+const Family kStencilFamily = {"stencil", candidates, nullptr};
 
 }  // namespace jcc

@@ -22,7 +22,6 @@ const std::array kFamilies = {&kStencilFamily, &kSeparateFamily, &kCudnnFamily, 
 // Raise it when an engine's name or saved form changes meaning, or when old choices would be poor.
 constexpr int kTunerRevision = 1;
 constexpr size_t kFallbacksAtOnce = 4;
-constexpr double kSlowWork = 1e8;
 
 bool starts_with(const std::string& text, const std::string& prefix) {
   return text.compare(0, prefix.size(), prefix) == 0;
@@ -216,12 +215,16 @@ std::optional<Choice> recall(Device& device, const Problem& problem, const std::
   return std::nullopt;
 }
 
-void warn_if_slow(const Problem& problem, const Choice& choice) {
-  if (choice.name != kDirectFamily.name || !problem.engine.empty()) return;
-  if (double(problem.operand(problem.result()).elements()) * DirectEngine::terms(problem) >
-      kSlowWork) {
-    warn_once("slow", "only the slow direct engine can run " + problem.json() +
-                          "; implementation=\"xla\" may be faster.");
+// Slow means a millisecond or more, and far more than even a modest GPU should need.
+void warn_if_slow(const Problem& p, const Choice& choice) {
+  if (!p.engine.empty() || p.op == Op::kBackward) return;
+  double products = double(p.operand(kY).elements()) * p.taps() * (p.channels / p.groups);
+  double modest = (p.bytes(kX) + p.bytes(kY)) / 3e5 + products * p.item_size() / 4e6;
+  bool slow = choice.name == kDirectFamily.name ? products > 1e8
+                                                : choice.microseconds > std::max(1e3, 10 * modest);
+  if (slow) {
+    warn_once("slow", "only the slow engine " + choice.name + " can run " + p.json() +
+                          ". Another `implementation` may be faster.");
   }
 }
 
@@ -265,7 +268,8 @@ std::vector<Finding> survey(Device& device, const Problem& problem, const std::s
       candidates.push_back(std::move(candidate));
     }
   }
-  rejections.clear();
+  auto unasked = [&](const std::string& rejection) { return !starts_with(rejection, prefix); };
+  rejections.erase(std::remove_if(rejections.begin(), rejections.end(), unasked), rejections.end());
   std::vector<Choice> field = build_side_by_side(device, problem, candidates, rejections);
   if (problem.op == Op::kBackward)
     kSeparateFamily.candidates(device, problem, rejections)[0].build();

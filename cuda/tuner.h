@@ -21,7 +21,8 @@ struct Finding {
   std::string fault;  // Empty if it ran and was right.
 };
 
-// Times and checks every engine that the tuner would time and whose name starts with `prefix`.
+// Times and checks every engine that the tuner would time, and says why others were left out, for
+// the names that start with `prefix`.
 std::vector<Finding> survey(Device& device, const Problem& problem, const std::string& prefix);
 
 }  // namespace jcc

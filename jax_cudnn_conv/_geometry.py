@@ -42,6 +42,7 @@ class Geometry:
     axes: tuple[Axis, ...]
     groups: int = 1
     copies: int = 1
+    isolated_groups: bool = False  # The groups stand for a depthwise layer's channels.
 
     @property
     def rank(self) -> int:

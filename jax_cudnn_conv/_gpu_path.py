@@ -143,7 +143,7 @@ def _describe(slicing: Slicing, op: str) -> dict[str, Any]:
         "pad_low": [axis.pad_low for axis in g.axes],
         "activation": problem.activation,
         "taps_major": slicing.taps_major,
-        "isolated_groups": stacked or (g.depthwise and g.groups > 1),
+        "isolated_groups": stacked or g.isolated_groups or (g.depthwise and g.groups > 1),
         "tf32": problem.tensor_cores and problem.dtype.itemsize == 4,
         "kernels": problem.implementation is None,
         "autotune": problem.options.autotune,

@@ -7,7 +7,8 @@ from ._problem import Problem
 
 _MAX_THIN = 4
 # Beyond this many products for each element of the wide side, tensor cores win even on a rewrite
-# that is mostly zeros.
+# that is mostly zeros: from the first if that rewrite is a free reshape, and always from the second.
+_FEW_THIN_PRODUCTS = 18
 _MAX_THIN_PRODUCTS = 48
 _MAX_ONE_PASS_TAPS = 49
 _MAX_RECOMPUTED_TAPS = 8
@@ -22,7 +23,22 @@ def suits_kernels(problem: Problem) -> bool:
     thin, wide = sorted((g.channels, g.features))
     if g.groups > 1 or g.copies > 1 or thin > _MAX_THIN:
         return False
-    return thin * g.taps <= _MAX_THIN_PRODUCTS or wide <= _MAX_THIN or not problem.tensor_cores
+    if wide <= _MAX_THIN or not problem.tensor_cores:
+        return True
+    return thin * g.taps <= (_FEW_THIN_PRODUCTS if _folds_freely(problem) else _MAX_THIN_PRODUCTS)
+
+
+def _folds_freely(problem: Problem) -> bool:
+    g = problem.geometry
+    last = g.axes[-1]
+    return (
+        problem.large
+        and problem.dtype.itemsize == 2
+        and g.rank == 2
+        and max(g.channels, g.features) % 32 == 0
+        and all(axis.stride == axis.dilation == 1 for axis in g.axes)
+        and last.x % problem.vector == last.y % problem.vector == 0
+    )
 
 
 def has_one_pass_backward(problem: Problem) -> bool:

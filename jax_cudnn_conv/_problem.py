@@ -12,6 +12,7 @@ from ._options import Options
 Op = Literal["fprop", "dgrad", "wgrad"]
 
 GPU_DTYPES = ("bfloat16", "float16", "float32", "float64")
+LARGE_PIXELS = 2**15
 
 # One trilinear form gives all three: each makes one of x, w and y from the other two.
 _ROLES: dict[Op, tuple[Role, Role, Role]] = {
@@ -44,6 +45,17 @@ class Problem:
     def tensor_cores(self) -> bool:
         exact = self.precision == lax.Precision.HIGHEST
         return self.dtype.itemsize == 2 or (self.dtype == jnp.float32 and not exact)
+
+    @property
+    def vector(self) -> int:
+        """Elements in the 16 bytes that the tensor-core engines load at once."""
+        return 16 // self.dtype.itemsize
+
+    @property
+    def large(self) -> bool:
+        """Whether it fills a GPU. If not, launches count for more than efficient tiles."""
+        g = self.geometry
+        return max(g.size("x") // g.channels, g.size("y") // g.features) >= LARGE_PIXELS
 
     @property
     def lax_reason(self) -> str | None:

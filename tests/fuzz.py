@@ -9,6 +9,7 @@ import os
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ import numpy as np
 import jax_cudnn_conv as jcc
 
 from .support import reference
-from .support.cases import assert_close, random_case
+from .support.cases import as_if_large, assert_close, random_case
 
 COPIES = 3
 
@@ -102,8 +103,9 @@ def run(seed):
     transformation = TRANSFORMATIONS[rng.integers(len(TRANSFORMATIONS))]
     # Tuning takes most of the time, and choosing by rule has to be right too.
     options = jcc.options(autotune=bool(rng.integers(8) == 0))
+    sizes = as_if_large() if rng.integers(2) else nullcontext()
     try:
-        with jax.enable_x64(case.dtype == jnp.float64.dtype), options:
+        with jax.enable_x64(case.dtype == jnp.float64.dtype), options, sizes:
             transformation(case)
     except Exception as error:
         error.add_note(f"{transformation.__name__} of {case}")

@@ -7,22 +7,41 @@ import numpy as np
 import pytest
 
 from . import fuzz
-from .support.cases import Case
+from .support.cases import Case, as_if_large
 from .support.platforms import cuda_calls, cuda_text, problems_in
 
 # TF32 problems get the rewrites too. Through the stand-in they are exact, so any slip shows.
 FAST = {"precision": "default"}
+HALF = {"dtype": "bfloat16"}
 
 # A layer, the pass that is rewritten, and what cuDNN is then given.
 REWRITTEN = {
-    "fold": (Case((2, 6, 16, 8), (3, 3), 8, **FAST), "fprop", {"channels": 32, "x_size": [6, 4]}),
+    "fold": (Case((2, 6, 16, 8), (3, 3), 8, **FAST), "fprop", {"channels": 16, "x_size": [6, 8]}),
     "fold_odd_width": (Case((2, 5, 19, 6), (3, 5), 5, **FAST), "wgrad", {"features": 40}),
-    "fold_3d": (Case((1, 3, 4, 9, 16), (3, 3, 3), 16, **FAST), "dgrad", {"channels": 32}),
-    "fold_strided": (Case((2, 41, 5), (2,), 6, 3, **FAST), "fprop", {"strides": [1]}),
-    "pad_channels": (
-        Case((2, 5, 5, 34), (3, 3), 33, **FAST),
+    "fold_y_alone": (
+        Case((2, 5, 12, 32), (3, 3), 32, **FAST),
         "fprop",
-        {"channels": 36, "features": 36},
+        {"channels": 32, "features": 64, "window": [3, 4], "strides": [1, 2]},
+    ),
+    "fold_thin_y": (Case((2, 5, 32, 64), (3, 3), 3, **HALF), "wgrad", {"features": 24}),
+    "fold_x_alone": (Case((2, 6, 8, 32), (3, 3), 128, 2, **FAST), "wgrad", {"strides": [2, 1]}),
+    "whole_tiles": (
+        Case((2, 13, 32, 3), (7, 7), 64, 2, **HALF),
+        "dgrad",
+        {"channels": 64, "features": 256, "window": [4, 2]},
+    ),
+    "band": (Case((16, 20, 50, 2), (19, 31), 2, groups=2, **HALF), "fprop", {"window": [19, 1]}),
+    "band_long_rows": (
+        Case((16, 20, 120, 2), (19, 35), 2, groups=2, transposed=True, **HALF),
+        "dgrad",
+        {"window": [19, 2], "isolated_groups": True},
+    ),
+    "fold_3d": (Case((1, 3, 4, 9, 16), (3, 3, 3), 16, **FAST), "dgrad", {"channels": 32}),
+    "fold_strided": (Case((2, 41, 5), (2,), 6, 3, **FAST), "fprop", {"channels": 20}),
+    "pad_channels": (
+        Case((2, 5, 5, 34), (3, 3), 69, **FAST),
+        "fprop",
+        {"channels": 36, "features": 72},
     ),
     "pad_groups": (Case((2, 7, 70), (3,), 66, groups=2, **FAST), "wgrad", {"channels": 72}),
     "stem": (Case((2, 23, 33, 3), (7, 7), 64, 2, **FAST), "fprop", {"strides": [1, 1]}),
@@ -46,7 +65,7 @@ REWRITTEN = {
         {"batch": 144},
     ),
     "dead_taps": (Case((2, 6, 20, 8), (3, 3), 8, dilation=12), "fprop", {"window": [1, 3]}),
-    "merge_groups": (Case((2, 6, 5, 96), (3, 3), 48, groups=24, **FAST), "fprop", {"groups": 2}),
+    "merge_groups": (Case((2, 6, 5, 96), (3, 3), 48, groups=24, **FAST), "fprop", {"groups": 3}),
     "uneven_padding": (
         Case((2, 8, 8, 8), (3, 3), 8, 2, dtype="float64"),
         "fprop",
@@ -58,7 +77,7 @@ REWRITTEN = {
 @pytest.mark.parametrize(("case", "op", "expected"), REWRITTEN.values(), ids=REWRITTEN)
 def test_rewrite(backend, case, op, expected):
     inputs = case.inputs()
-    with jax.enable_x64(case.dtype == "float64"):
+    with jax.enable_x64(case.dtype == "float64"), as_if_large():
         problems = map(json.loads, problems_in(cuda_text(case.step, *inputs)))
         problem = next(problem for problem in problems if problem["op"] == op)
         assert {key: problem[key] for key in expected} == expected

@@ -3,6 +3,7 @@
 A rewrite is a function from a problem to a `Restatement`, or to None where it does not apply.
 """
 
+from .banding import band_rows
 from .channel_padding import pad_channels
 from .dilation import undilate
 from .group_merging import merge_groups
@@ -18,6 +19,7 @@ __all__ = ["REWRITES", "Convolve", "Restatement", "Rewrite", "map_back", "run_re
 REWRITES: tuple[Rewrite, ...] = (
     drop_dead_taps,
     crop,
+    band_rows,
     undilate,
     patches_as_rows,
     space_to_depth,

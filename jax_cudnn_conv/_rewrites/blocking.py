@@ -14,49 +14,75 @@ from .._geometry import Axis, Geometry, ceil_div
 from .restatement import Restatement, pad_axes
 
 
-def blocked(g: Geometry, x_blocks: Sequence[int], fold: int = 1) -> Restatement:
+def blocked(
+    g: Geometry, x_blocks: Sequence[int], fold: int = 1, *, repacked_to: int | None = None
+) -> Restatement:
     """Takes x in blocks of `x_blocks`, and y in blocks of `fold` along its last axis.
 
-    An axis is either left alone (block 1) or loses its stride (block = stride * y's block).
+    A block of x must divide the step between blocks of y. Where x is copied anyway, `repacked_to`
+    pads a block to that many channels and lines the blocks up with the windows, which shortens them.
     """
     y_blocks = [1] * (g.rank - 1) + [fold]
-    axes = tuple(map(_blocked_axis, g.axes, x_blocks, y_blocks))
+    leads = [axis.pad_low % block if repacked_to else 0 for axis, block in zip(g.axes, x_blocks)]
+    shifted = [with_lead(axis, lead) for axis, lead in zip(g.axes, leads)]
+    axes = tuple(map(blocked_axis, shifted, x_blocks, y_blocks))
     per_block = prod(x_blocks)
+    channels = repacked_to or per_block * g.channels
+
+    def fill_block(array: Array, axis: int = -1) -> Array:
+        return pad_axes(array, axis % array.ndim, [(0, channels - per_block * g.channels)])
 
     def band(w: Array) -> Array:
-        # Output o of a block sees the window moved o strides along.
-        bands = []
-        for output in range(fold):
-            config = [(0, 0, 0)] * w.ndim
-            for i, (old, new, block) in enumerate(zip(g.axes, axes, x_blocks)):
-                if block > 1:
-                    low = (
-                        new.pad_low * block - old.pad_low + (i == g.rank - 1) * output * old.stride
-                    )
-                    config[1 + i] = (low, new.window * block - low - old.reach, old.dilation - 1)
-            bands.append(lax.pad(w, jnp.zeros((), w.dtype), config))
-        stacked = jnp.concatenate(bands, -1)
-        moved = _into_channels(stacked.reshape(*stacked.shape[:-2], -1), 1, x_blocks)
-        return moved.reshape(*moved.shape[:-1], per_block * g.channels, fold * g.features)
+        for i, (old, new, block) in enumerate(zip(shifted, axes, x_blocks)):
+            if old != new or block > 1:
+                # The outputs of a block join the features, as their major part.
+                bands = toeplitz(jnp.moveaxis(w, 1 + i, -1), old, new, block, y_blocks[i])
+                w = lax.collapse(jnp.moveaxis(bands, -1, 1 + i).swapaxes(-1, -2), w.ndim - 1)
+        moved = _into_channels(lax.collapse(w, w.ndim - 2), 1, x_blocks)
+        return fill_block(moved.reshape(*moved.shape[:-1], -1, fold * g.features), -2)
+
+    def x(array: Array) -> Array:
+        led = pad_axes(array, 2, [(lead, 0) for lead in leads])
+        return fill_block(_into_channels(led, 2, x_blocks))
 
     return Restatement(
-        g.but(axes=axes, channels=per_block * g.channels, features=fold * g.features),
-        x=lambda x: _into_channels(x, 2, x_blocks),
+        g.but(axes=axes, channels=channels, features=fold * g.features),
+        x=x,
         w=band,
         y=lambda y: _into_channels(y, 2, y_blocks),
-        x_bias=lambda bias: jnp.tile(bias, per_block),
+        x_bias=lambda bias: fill_block(jnp.tile(bias, per_block)),
         y_bias=lambda bias: jnp.tile(bias, fold),
     )
 
 
-def _blocked_axis(axis: Axis, x_block: int, y_block: int) -> Axis:
-    if x_block == 1:
+def with_lead(axis: Axis, lead: int) -> Axis:
+    """The axis once `lead` of its padding has been written out."""
+    return axis._replace(x=axis.x + lead, pad_low=axis.pad_low - lead)
+
+
+def blocked_axis(axis: Axis, x_block: int, y_block: int) -> Axis:
+    if x_block == y_block == 1:
         return axis
+    x, y = ceil_div(axis.x, x_block), ceil_div(axis.y, y_block)
     pad_low = ceil_div(axis.pad_low, x_block)
     last = ((y_block - 1) * axis.stride + axis.reach - 1 - axis.pad_low) // x_block
-    return Axis(
-        ceil_div(axis.x, x_block), ceil_div(axis.y, y_block), last + pad_low + 1, pad_low=pad_low
-    )
+    return Axis(x, y, last + pad_low + 1, y_block * axis.stride // x_block, pad_low=pad_low)
+
+
+def toeplitz(w: Array, old: Axis, new: Axis, x_block: int, y_block: int) -> Array:
+    """Makes w's last axis (output of a block, input pixel under the new window).
+
+    Repeating a row and reading it back in shorter rows shifts each by a stride. Unlike a gather,
+    that has a transpose without atomics.
+    """
+    length, overhang = new.window * x_block, (y_block - 1) * old.stride
+    low = new.pad_low * x_block - old.pad_low + overhang
+    pitch = length + overhang
+    config = [(0, 0, 0)] * (w.ndim - 1)
+    config.append((low, pitch + old.stride - low - old.reach, old.dilation - 1))
+    repeated = jnp.tile(lax.pad(w, jnp.zeros((), w.dtype), config), y_block)
+    rows = lax.slice_in_dim(repeated, overhang, overhang + y_block * pitch, axis=-1)
+    return lax.slice_in_dim(rows.reshape(*w.shape[:-1], y_block, pitch), 0, length, axis=-1)
 
 
 def _into_channels(array: Array, first_axis: int, blocks: Sequence[int]) -> Array:

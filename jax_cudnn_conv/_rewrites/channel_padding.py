@@ -1,4 +1,4 @@
-"""Pads each group's channels with zeros to the 16 bytes that the tensor-core engines load at once."""
+"""Pads each group's channels with zeros to whole vectors for the tensor-core engines."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ def pad_channels(problem: Problem) -> Restatement | None:
     g = problem.geometry
     if suits_kernels(problem) or not problem.tensor_cores or (g.depthwise and g.groups > 1):
         return None
-    vector = 16 // problem.dtype.itemsize
+    vector = problem.vector
     more_channels, more_features = -g.group_channels % vector, -g.group_features % vector
     if not (more_channels or more_features):
         return None

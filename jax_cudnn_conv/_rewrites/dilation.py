@@ -20,8 +20,10 @@ def undilate(problem: Problem) -> Restatement | None:
     if suits_kernels(problem) or max(periods) == 1:
         return None
     too_far = any(axis.reach > _FAST_REACH[g.rank] for axis in g.axes)
-    if g.rank == 1 and (too_far or problem.op == "wgrad"):
-        return _residues_as_columns(g)
+    if g.rank == 1:
+        (axis,) = g.axes
+        free = not any(size % axis.dilation for size in (axis.x, axis.y, axis.pad_low))
+        return _residues_as_columns(g) if free or too_far or problem.op == "wgrad" else None
     return _residues_as_samples(g, periods) if too_far else None
 
 

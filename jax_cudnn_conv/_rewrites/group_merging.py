@@ -11,27 +11,24 @@ from jax import Array
 from .._problem import Problem
 from .restatement import Restatement
 
-_WIDTH = 64
+# Wider groups are no faster, and aligned ones up to twice this are better than unaligned ones.
+_WIDTH = 32
 
 
 def merge_groups(problem: Problem) -> Restatement | None:
     g = problem.geometry
-    if g.depthwise or not problem.tensor_cores:
+    if g.depthwise or g.isolated_groups or not problem.tensor_cores:
         return None
     widest = max(g.group_channels, g.group_features)
-    vector = 16 // problem.dtype.itemsize
-    counts = [n for n in range(2, _WIDTH // widest + 1) if g.groups % n == 0]
-    if not counts:
+
+    def merit(count: int) -> tuple[bool, bool, int]:
+        aligned = all(count * n % problem.vector == 0 for n in (g.group_channels, g.group_features))
+        return aligned, count * widest <= _WIDTH, count
+
+    counts = [n for n in range(1, 2 * _WIDTH // widest + 1) if g.groups % n == 0]
+    merged = max(counts, key=merit, default=1)
+    if merged == 1:
         return None
-    merged = max(
-        counts,
-        key=lambda n: (n * g.group_channels % vector == n * g.group_features % vector == 0, n),
-    )
-    return merging(problem, merged)
-
-
-def merging(problem: Problem, merged: int) -> Restatement:
-    g = problem.geometry
     channel_place = np.arange(merged * g.group_channels) // g.group_channels
     feature_place = np.arange(g.features) // g.group_features % merged
     on_diagonal = channel_place[:, None] == feature_place

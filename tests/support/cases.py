@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from math import prod
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,11 @@ def assert_close(found, expected, kind="float32", what="result", scale=0.0):
 
 def assert_trees_close(found, expected, kind="float32"):
     jax.tree.map(lambda a, b: assert_close(a, b, kind), found, expected)
+
+
+def as_if_large():
+    """Gives small layers the rewrites that only large ones get."""
+    return mock.patch("jax_cudnn_conv._problem.LARGE_PIXELS", 0)
 
 
 def normal(seed, *shape, dtype="float32", scale=1.0):
