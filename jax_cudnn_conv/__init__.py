@@ -6,12 +6,14 @@ import pkgutil
 # find the installed one.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from ._accelerate import accelerate
 from ._explain import explain
 from ._general import conv_general_dilated
 from ._ops import bias_grad, conv, conv_bias_sigmoid, conv_dgrad, conv_transpose, conv_wgrad
 from ._options import options
 
 __all__ = [
+    "accelerate",
     "bias_grad",
     "conv",
     "conv_bias_sigmoid",

@@ -9,7 +9,7 @@ from ._activations import sum_dtype
 from ._epilogue import apply_epilogue, convolve_nothing
 from ._problem import Problem
 from ._rewrites import run_restated
-from ._rewrites.padding import crop
+from ._rewrites.padding import crop, write_out_padding
 
 
 def convolve(
@@ -18,9 +18,9 @@ def convolve(
     """`widen` makes 16-bit sums float32, which on a GPU they are already."""
     if problem.geometry.empty:
         return convolve_nothing(problem, bias)
-    # lax on the CPU gets some negative padding wrong.
-    if cropped := crop(problem):
-        return run_restated(problem, cropped, a, b, bias, partial(convolve, widen=widen))
+    # lax on the CPU gets some negative padding wrong. Padding beyond the window is negative in dgrad.
+    if restated := crop(problem) or write_out_padding(problem):
+        return run_restated(problem, restated, a, b, bias, partial(convolve, widen=widen))
     dtype = sum_dtype(problem.dtype) if widen else problem.dtype
     a, b = a.astype(dtype), b.astype(dtype)
     linear = partial(_linear, problem)

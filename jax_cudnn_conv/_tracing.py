@@ -10,55 +10,87 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
-
-
 @dataclass(frozen=True)
 class Skeleton:
-    """A pytree with its arrays taken out."""
+    """A pytree with some kind of leaf taken out."""
 
     structure: Any
-    leaves: tuple[Any, ...]  # With `...` for each array.
+    leaves: tuple[Any, ...]  # With `...` for each one taken, and the others each in a tuple.
 
     @classmethod
-    def of(cls, tree: Any) -> tuple["Skeleton", list[Any]]:
-        leaves, structure = jax.tree.flatten(tree)
-        kept = tuple(... if _is_array(leaf) else (leaf,) for leaf in leaves)
-        return cls(structure, kept), list(filter(_is_array, leaves))
+    def of(cls, tree: Any, kind: Any = jax.Array | np.ndarray) -> tuple["Skeleton", list[Any]]:
+        leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, kind))
+        kept = tuple(... if isinstance(leaf, kind) else (leaf,) for leaf in leaves)
+        return cls(structure, kept), [leaf for leaf in leaves if isinstance(leaf, kind)]
 
-    def fill(self, arrays: Sequence[Any]) -> Any:
-        rest = iter(arrays)
+    def fill(self, taken: Sequence[Any]) -> Any:
+        rest = iter(taken)
         return self.structure.unflatten(next(rest) if x is ... else x[0] for x in self.leaves)
+
+
+class NnxArguments:
+    """The Flax nnx objects among the arguments. Their variables may be shared, and assigned to."""
+
+    def __init__(self, arguments: Any) -> None:
+        self._nnx: Any = sys.modules.get("flax.nnx")
+        kinds = (self._nnx.Pytree, self._nnx.Variable) if self._nnx else ()
+        self._skeleton, self._objects = Skeleton.of(arguments, kinds)
+        self._graph, state = self._nnx.split(self._objects) if self._objects else (None, None)
+        self.pytree = (self._skeleton.leaves, state)
+
+    def call(self, fn: Callable[..., Any], pytree: Any) -> tuple[Any, Any]:
+        """The results of `fn` on copies made from `pytree`, and the state that it changed."""
+        leaves, state = pytree
+        objects = self._nnx.merge(self._graph, state, copy=True) if self._objects else []
+        args, kwargs = Skeleton(self._skeleton.structure, leaves).fill(objects)
+        results = fn(*args, **kwargs)
+        if not objects:
+            return results, None
+        graph, after = self._nnx.split(objects)
+        if graph != self._graph:
+            raise ValueError(
+                "the function adds, removes or rebinds an attribute of an nnx argument, as `sow` "
+                "does, and that change would be lost. Only updates to existing variables are kept: "
+                "create the attribute beforehand, or return the value."
+            )
+        changed = [
+            (path, new)
+            for (path, old), (_, new) in zip(*map(self._nnx.to_flat_state, (state, after)))
+            if any(a is not b for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new)))
+        ]
+        return results, self._nnx.from_flat_state(changed) if changed else None
+
+    def update(self, changed: Any) -> None:
+        if changed is not None:
+            self._nnx.update(self._objects, changed)
 
 
 @dataclass(frozen=True)
 class Traced:
-    """`jaxpr` takes `arrays`, and gives the results' arrays and then the new values of `changed`."""
+    """`jaxpr` takes `arrays`, and gives the arrays of the results and of the changed nnx state."""
 
     jaxpr: ClosedJaxpr
     arrays: list[Any]
-    results: Skeleton
-    changed: list[Any]  # The caller's nnx variables that the function assigned to.
+    outputs: Skeleton
+    arguments: NnxArguments
 
     def finish(self, outputs: Sequence[Any]) -> Any:
-        split = len(outputs) - len(self.changed)
-        for variable, value in zip(self.changed, outputs[split:]):
-            variable.set_raw_value(value)
-        return self.results.fill(outputs[:split])
+        results, changed = self.outputs.fill(outputs)
+        self.arguments.update(changed)
+        return results
 
     def run(self, jaxpr: ClosedJaxpr) -> Any:
         return self.finish(jaxpr_as_fun(jaxpr)(*self.arrays))
 
 
 def trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
-    arguments, arrays = Skeleton.of((args, kwargs))
-    found: list[Any] = []
+    arguments = NnxArguments((args, kwargs))
+    inputs, arrays = Skeleton.of(arguments.pytree)
+    found: list[Skeleton] = []
 
     def flat(*tracers: Any) -> list[Any]:
-        inner_args, inner_kwargs = arguments.fill(tracers)
-        results, outputs = Skeleton.of(fn(*inner_args, **inner_kwargs))
-        found.append(results)
-        return outputs
+        outputs, output_arrays = Skeleton.of(arguments.call(fn, inputs.fill(tracers)), jax.Array)
+        found.append(outputs)
+        return output_arrays
 
-    return Traced(jax.make_jaxpr(flat)(*arrays), arrays, found[0], [])
+    return Traced(jax.make_jaxpr(flat)(*arrays), arrays, found[0], arguments)

@@ -18,6 +18,14 @@ from .support.platforms import ON_GPU  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail tests that would be skipped")
+    parser.addoption("--large", action="store_true", help="run only the tests that fill a GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    large = config.getoption("--large")
+    wanted = {item: bool(item.get_closest_marker("large")) == large for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+    items[:] = filter(wanted.get, items)
 
 
 def pytest_runtest_setup(item):

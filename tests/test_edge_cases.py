@@ -73,6 +73,9 @@ CASES = {
     "padding_beyond_the_window": Case(
         (2, 5, 4, 16), (3, 1), 16, padding=((7, 4), (2, 3)), dtype="float16"
     ),
+    "padding_beyond_the_window_on_one_side": Case(
+        (4, 7, 6, 8), (3, 3), 8, padding=((3, 1), (2, 2))
+    ),
     "dilation_beyond_the_input": Case((2, 20, 16), (3,), 16, dilation=4096, padding="CAUSAL"),
     "huge_stride": Case((2, 40, 16), (3,), 16, 1000, dtype="bfloat16"),
     "all_sizes_one": Case((1, 1, 1, 1, 1), (1, 1, 1), 1),

@@ -1,4 +1,4 @@
-"""Tensors beyond 16- and 32-bit counts. Small windows of the results are checked, far end included."""
+"""Tensors beyond 16- and 32-bit counts, checked in small windows that include the far end."""
 
 from functools import partial
 
@@ -10,6 +10,7 @@ import pytest
 import jax_cudnn_conv as jcc
 
 from .support.cases import Case, assert_close, normal
+from .support.platforms import run_python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
 
@@ -22,6 +23,29 @@ def pattern(shape, dtype):
         for axis in range(len(shape))
     )
     return jnp.sin(total).astype(dtype)
+
+
+# It comes first, because this process keeps the memory that the other tests use.
+def test_jax_holding_97_percent_of_the_memory():
+    out, err = run_python(
+        """
+        from tests.test_large import *
+        from tests.test_lowering import DENSE
+        DENSE.check()
+        # Tuning this would take more memory than JAX has left.
+        case = Case((1, 256, 256, 64), (3, 3), 64, dtype="bfloat16")
+        _, w, bias, _ = case.inputs()
+        x = pattern((240, *case.x[1:]), "bfloat16")
+        expected = np.tanh(case.preactivation(np.asarray(x[-1:]), w, bias))
+        assert_close(case.but(activation="tanh").layer(x, w, bias)[-1:], expected, case.kind)
+        print(jax.devices()[0].memory_stats()["bytes_limit"])
+        """,
+        XLA_PYTHON_CLIENT_PREALLOCATE="true",
+        XLA_PYTHON_CLIENT_MEM_FRACTION=0.97,
+        JAX_CUDNN_CONV_CACHE_DIR="",
+    )
+    assert int(out) > 1.25 * jax.devices()[0].memory_stats()["bytes_limit"]
+    assert err.count("jax_cudnn_conv warning") == err.count("too little free GPU memory") == 1
 
 
 def test_batch_above_65535():

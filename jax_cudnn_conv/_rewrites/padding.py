@@ -53,10 +53,16 @@ def pad_explicitly(problem: Problem) -> Restatement | None:
     g = problem.geometry
     # Only the tensor-core engines take uneven padding.
     takes_uneven = problem.tensor_cores and not (g.depthwise and g.groups > 1)
+    return write_out_padding(problem, keep_even=not takes_uneven)
+
+
+def write_out_padding(problem: Problem, *, keep_even: bool = False) -> Restatement | None:
+    """Leaves less padding than the window's reach, and the same on both sides if `keep_even`."""
+    g = problem.geometry
     amounts, axes = [], []
     for axis in g.axes:
         low, high = (min(pad, axis.reach - 1) for pad in (axis.pad_low, axis.pad_high))
-        if not takes_uneven:
+        if keep_even:
             low = high = min(low, high)
         amounts.append((axis.pad_low - low, axis.pad_high - high))
         axes.append(axis._replace(x=axis.x + sum(amounts[-1]), pad_low=low))
