@@ -1,1 +1,1 @@
-"""Benchmarks, run from the checkout as `python -m benchmarks.NAME`. docs/performance.md has the method."""
+"""Run from the checkout as `python -m benchmarks.NAME`. docs/performance.md has the method."""

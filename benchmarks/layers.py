@@ -1,4 +1,4 @@
-"""Times layers against lax, the floor and, on request, torch.compile, checking results as it goes."""
+"""Times layers against lax, the floor and, on request, torch.compile, and checks the results."""
 
 import argparse
 import importlib
@@ -26,7 +26,7 @@ from .timing import Rates, Timer, interleaved, jax_timer, measure_rates, relativ
 
 # Different inputs in one call hide the dispatch and keep the data out of L2.
 SETS = 4
-# Against lax in the same dtype, so both sides' rounding counts, and relu's gradient may flip with it.
+# Against lax in the same dtype: both sides' rounding counts, and relu's gradient may flip with it.
 _TOLERANCE = {"bfloat16": 6e-2, "float16": 3e-2, "float32": 3e-2, "float64": 1e-9}
 
 Result = dict[str, Any]

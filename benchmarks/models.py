@@ -18,7 +18,8 @@ _MIB = 2**20
 _ROUNDING = 2**-8  # Of bfloat16.
 _HEADINGS = (
     f"{'':13}{'step, ms':^26}|{'temporary, MiB':^23}|{'first step, s':^21}|{'error':^18}\n"
-    f"{'':13}    ours      lax    gain |   ours     lax  ratio |  cold   warm    lax |   loss  gradients"
+    f"{'':13}    ours      lax    gain |   ours     lax  ratio |  cold   warm    lax |"
+    "   loss  gradients"
 )
 
 
@@ -60,14 +61,15 @@ def main() -> int:
     print(_HEADINGS, flush=True)
     gains, all_agree = {}, True
     for found in comparisons(builders):
-        times, sizes = found.microseconds(), found.temporary_bytes
+        times = found.microseconds()
+        ours, lax = (found.temporary_bytes[name] / _MIB for name in ("ours", "lax"))
         errors, agrees = _agreement(found)
         gains[found.name], all_agree = times["lax"] / times["ours"], all_agree and agrees
         cells = (
             f"{times['ours'] / 1000:8.2f}{times['lax'] / 1000:9.2f}{gains[found.name]:7.2f}x",
-            f"{sizes['ours'] / _MIB:6.0f}{sizes['lax'] / _MIB:8.0f}{sizes['ours'] / sizes['lax']:7.2f}",
+            f"{ours:6.0f}{lax:8.0f}{ours / lax:7.2f}",
             "{cold:5.1f}{warm:7.1f}{lax:7.1f}".format(**found.first_call),
-            "{:6.0e}{:9.0e}{}".format(*errors, "" if agrees else " WRONG"),
+            f"{errors[0]:6.0e}{errors[1]:9.0e}{'' if agrees else ' WRONG'}",
         )
         print(f"{found.name:13}{' | '.join(cells)}", flush=True)
         for name in ("ours", "lax") if args.profile else ():

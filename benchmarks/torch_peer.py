@@ -20,7 +20,7 @@ _ACTIVATIONS = {
     "gelu": partial(F.gelu, approximate="tanh"),
 }
 
-# The fields of a `Layer`, which would bring JAX into the worker, and the shape of its output as "y".
+# The fields of a `Layer`, which would bring JAX into the worker, and its output shape as "y".
 Spec = dict[str, Any]
 
 _steps: dict[tuple[str, str], Callable[..., Any]] = {}

@@ -48,7 +48,7 @@ def _gan(route: Function, size: int) -> Any:
     batch = (_batch(size, 128), _batch(size, 64, 64, 3))
 
     def loss(parameters: Any, batch: tuple[Array, Array]) -> Array:
-        fake = generator.apply(parameters[0], batch[0])
+        fake: Any = generator.apply(parameters[0], batch[0])
         score: Function = partial(critic.apply, parameters[1])
         slope = jax.grad(lambda x: score(x).sum())((fake + batch[1]) / 2).astype(jnp.float32)
         penalty = jnp.mean((jnp.sqrt(jnp.sum(slope**2, (1, 2, 3))) - 1) ** 2)
@@ -104,5 +104,5 @@ def training_step(name: str, batch_size: int | None, contender: str) -> tuple[Fu
         return loss, gradients, jax.tree.map(lambda p, g: p - 0.01 * g, parameters, gradients)
 
     leaves, tree = jax.tree.flatten_with_path(parameters)
-    values = tree.unflatten(_initial(path, leaf, seed) for seed, (path, leaf) in enumerate(leaves))
+    values = jax.tree.unflatten(tree, [_initial(*leaf, seed) for seed, leaf in enumerate(leaves)])
     return step, (values, [host_noise(t.shape, t.dtype, 1000 + i) for i, t in enumerate(batch)])

@@ -72,7 +72,7 @@ def devices_to_share(ctx: mlir.LoweringRuleContext) -> int:
 
 def _sharding_rule(ctx: mlir.LoweringRuleContext) -> str:
     """Tells Shardy that the leading axes go together and that no other axis can be split."""
-    sizes = [ctx.avals_in[0].shape[0]]  # type: ignore[union-attr]
+    sizes = [ctx.avals_in[0].shape[0]]  # type: ignore[attr-defined]
 
     def factor(index: int) -> str:
         letters = "ijklmnopqrstuvwxyz"

@@ -1,13 +1,13 @@
 """Bias and activation in plain JAX, for where no kernel applies them."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from ._activations import ACTIVATIONS, widen
 from ._problem import Problem
 
 
-def per_channel(vector: Array, like: Array) -> Array:
+def per_channel(vector: Array, like: Array | ShapeDtypeStruct) -> Array:
     """Lines (copies, channels) up with an x or a y."""
     return jnp.expand_dims(vector, range(1, like.ndim - 1))
 

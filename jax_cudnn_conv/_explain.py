@@ -1,7 +1,7 @@
 """Says how each convolution in a function runs."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -54,6 +54,10 @@ def _rows(jaxpr: Jaxpr, on_gpu: bool, devices: int) -> Iterator[Row]:
                 yield from _rows(inner, on_gpu, devices // shards)
 
 
+def _types(atoms: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
+
+
 def _primitive_rows(eqn: JaxprEqn, on_gpu: bool, devices: int) -> list[Row]:
     problem: Problem | None = eqn.params.get("problem")
     reason = None
@@ -61,14 +65,14 @@ def _primitive_rows(eqn: JaxprEqn, on_gpu: bool, devices: int) -> list[Row]:
         reason = problem.lax_reason or (None if on_gpu else _NO_GPU)
         reason = reason or ("it is empty" if problem.geometry.empty else None)
     elif eqn.primitive is bias_grad_p:
-        reason = unsupported(eqn.invars[0].aval.dtype, 1) or (None if on_gpu else _NO_GPU)
+        reason = unsupported(_types(eqn.invars)[0].dtype, 1) or (None if on_gpu else _NO_GPU)
         reason = 'implementation="xla"' if eqn.params["implementation"] == "xla" else reason
     if reason:
         return [_xla_row(eqn, "xla", reason)]
     form = (
         partial(GPU_FORMS[eqn.primitive], devices=devices) if on_gpu else OTHER_FORMS[eqn.primitive]
     )
-    types = (jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars)
+    types = _types(eqn.invars)
     rows = list(_rows(jax.make_jaxpr(partial(form, **eqn.params))(*types).jaxpr, on_gpu, devices))
     if rows or eqn.primitive is not conv_p:
         return rows
@@ -82,7 +86,7 @@ def _fused(bias: bool, activation: str) -> tuple[str, ...]:
 
 
 def _xla_row(eqn: JaxprEqn, engine: str, reason: str) -> Row:
-    first = eqn.invars[0].aval
+    first = _types(eqn.invars)[0]
     if eqn.primitive is bias_grad_p:
         operation, shapes = "bias_grad", [first.shape]
         fused = _fused(eqn.params["sums"], eqn.params["activation"])
@@ -95,7 +99,7 @@ def _xla_row(eqn: JaxprEqn, engine: str, reason: str) -> Row:
 
 
 def _stock_row(eqn: JaxprEqn) -> Row:
-    lhs, rhs, out = (var.aval for var in (*eqn.invars, *eqn.outvars))
+    lhs, rhs, out = _types([*eqn.invars, *eqn.outvars])
     reason = _general.reason_for_lax(lhs, rhs, eqn.params)
     operation = "dgrad" if max(eqn.params["lhs_dilation"], default=1) > 1 else "fprop"
     if not reason and _general.is_weight_gradient(lhs, rhs, eqn.params):

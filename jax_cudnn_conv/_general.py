@@ -96,7 +96,7 @@ def run(
 ) -> Array:
     """A weight gradient takes no bias or activation."""
     dtype = jnp.dtype(params["preferred_element_type"] or lhs.dtype)
-    # float16 and bfloat16 may each be preferred for the other, and neither holds the other's values.
+    # float16 and bfloat16 may each be preferred for the other, and neither holds all of the other.
     mixed = dtype != lhs.dtype and dtype.itemsize == 2
     precision = check.precision(params["precision"] or lax.Precision.DEFAULT)
 

@@ -7,7 +7,7 @@ from ._problem import Problem
 
 _MAX_THIN = 4
 # Beyond this many products for each element of the wide side, tensor cores win even on a rewrite
-# that is mostly zeros: from the first if that rewrite is a free reshape, and always from the second.
+# that is mostly zeros: from the first if that is a free reshape, and always from the second.
 _FEW_THIN_PRODUCTS = 18
 _MAX_THIN_PRODUCTS = 48
 _MAX_ONE_PASS_TAPS = 49

@@ -18,7 +18,7 @@ def convolve(
     """`widen` makes 16-bit sums float32, which on a GPU they are already."""
     if problem.geometry.empty:
         return convolve_nothing(problem, bias)
-    # lax on the CPU gets some negative padding wrong. Padding beyond the window is negative in dgrad.
+    # CPU lax gets some negative padding wrong, and padding beyond the window is that in dgrad.
     if restated := crop(problem) or write_out_padding(problem):
         return run_restated(problem, restated, a, b, bias, partial(convolve, widen=widen))
     dtype = sum_dtype(problem.dtype) if widen else problem.dtype

@@ -1,4 +1,4 @@
-"""Loads the native module and registers its handlers. No CUDA library is opened until a call runs."""
+"""Loads the native module and registers its handlers. CUDA libraries open when a call runs."""
 
 import atexit
 import importlib
@@ -42,7 +42,7 @@ def native() -> ModuleType:
     if isinstance(_loaded, ImportError):
         raise RuntimeError(
             f"jax_cudnn_conv's native module is not available to {sys.executable} ({_loaded}). "
-            'Build it on Linux with `pip install ".[cuda13]"` (or cuda12) in the project\'s folder, '
+            'Build it on Linux with `pip install ".[cuda13]"` (or cuda12) in the checkout, '
             'or pass implementation="xla" to run in lax.'
         ) from _loaded
     return _loaded

@@ -32,10 +32,11 @@ class NnxArguments:
     """The Flax nnx objects among the arguments. Their variables may be shared, and assigned to."""
 
     def __init__(self, arguments: Any) -> None:
-        self._nnx: Any = sys.modules.get("flax.nnx")
-        kinds = (self._nnx.Pytree, self._nnx.Variable) if self._nnx else ()
+        nnx: Any = sys.modules.get("flax.nnx")
+        self._nnx = nnx
+        kinds = (nnx.Pytree, nnx.Variable) if nnx else ()
         self._skeleton, self._objects = Skeleton.of(arguments, kinds)
-        self._graph, state = self._nnx.split(self._objects) if self._objects else (None, None)
+        self._graph, state = nnx.split(self._objects) if self._objects else (None, None)
         self.pytree = (self._skeleton.leaves, state)
 
     def call(self, fn: Callable[..., Any], pytree: Any) -> tuple[Any, Any]:

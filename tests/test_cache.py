@@ -120,7 +120,7 @@ def test_a_cache_that_cannot_be_written_is_still_read(folder):
     out, err = run_python(
         PRELUDE
         + "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
-        + "for key in ('key', 'other'): cache.cache_store(key, b'new'); print(cache.cache_load(key))"
+        + "for k in ('key', 'other'): cache.cache_store(k, b'new'); print(cache.cache_load(k))"
     )
     assert out.split() == ["b'old'", "None"]
     assert err.count("jax_cudnn_conv warning") == err.count("cannot write the cache") == 1

@@ -1,4 +1,4 @@
-"""The installation check, and what happens when a part of the installation is missing or too old."""
+"""The installation check, and what happens when a library or module is missing or too old."""
 
 import os
 import subprocess

@@ -70,7 +70,8 @@ def _take_pad(flow: Dataflow, layer: Layer) -> None:
         return
     if not eqn.invars or layer.lhs is layer.rhs or flow.claimed & set(positions):
         return
-    match formula_of(eqn, [INPUT, *(flow.formula(other, {}) for other in eqn.invars[1:])]):
+    formula: Any = formula_of(eqn, [INPUT, *(flow.formula(other, {}) for other in eqn.invars[1:])])
+    match formula:
         case ("pad", (("padding_config", config),), operand, 0) if operand == INPUT:
             pass
         case _:
@@ -144,10 +145,11 @@ def _activation_names(dtype: Any) -> dict[Formula, str]:
 
 
 def _take_activation(flow: Dataflow, layer: Layer) -> bool:
-    """Follows all readers of the result until one value is left that is a known activation of it."""
+    """Follows all of the result's readers until one value is left, a known activation of it."""
     names = _activation_names(layer.result.aval.dtype)  # type: ignore[attr-defined]
     known: dict[Var, Formula] = {layer.result: INPUT}
-    waiting, taken = set(flow.readers[layer.result]), []
+    waiting = set(flow.readers[layer.result])
+    taken: list[int] = []
     while waiting and len(taken) < _MAX_EQUATIONS and not waiting & flow.claimed:
         position = min(waiting)
         eqn = flow.eqns[position]

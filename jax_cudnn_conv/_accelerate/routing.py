@@ -62,7 +62,7 @@ class _Deferred(Primitive):
 
     multiple_results = True
 
-    def bind(self, *operands: Any, function: Callable[..., Sequence[Array]]) -> Any:  # type: ignore[override]
+    def bind(self, *operands: Any, function: Callable[..., Sequence[Array]]) -> Any:
         return function(*operands)
 
 

@@ -59,7 +59,7 @@ def _transpose(
     cotangents: Sequence[Any], dy: Any, *saved: Array, activation: str, sums: bool, **_: Any
 ) -> list[Any]:
     cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-    total = cotangents[0] if saved else 0
+    total: Any = cotangents[0] if saved else 0
     if sums:
         total += jnp.broadcast_to(_epilogue.per_channel(cotangents[-1], dy.aval), dy.aval.shape)
     if not saved:

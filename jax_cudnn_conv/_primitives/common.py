@@ -1,4 +1,4 @@
-"""What the primitives share: eager calls, lowering by platform, and rules derived from plain JAX."""
+"""What the primitives share: eager calls, lowering by platform, and rules made from plain JAX."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial

@@ -26,7 +26,8 @@ def band_rows(problem: Problem) -> Restatement | None:
     restatement = _banded(g)
     new = restatement.geometry
     products = new.size("y") * new.taps * _BLOCK
-    cost = products * _PRODUCT_COST + sum(map(new.size, ("x", "w", "y"))) * _MOVE_COST
+    moved = new.size("x") + new.size("w") + new.size("y")
+    cost = products * _PRODUCT_COST + moved * _MOVE_COST
     return restatement if problem.large and cost < g.size("y") * g.taps else None
 
 

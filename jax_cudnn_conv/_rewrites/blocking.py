@@ -20,7 +20,7 @@ def blocked(
     """Takes x in blocks of `x_blocks`, and y in blocks of `fold` along its last axis.
 
     A block of x must divide the step between blocks of y. Where x is copied anyway, `repacked_to`
-    pads a block to that many channels and lines the blocks up with the windows, which shortens them.
+    pads a block to that many channels and lines the blocks up with the windows, to shorten those.
     """
     y_blocks = [1] * (g.rank - 1) + [fold]
     leads = [axis.pad_low % block if repacked_to else 0 for axis, block in zip(g.axes, x_blocks)]

@@ -45,7 +45,7 @@ def _misaligned(problem: Problem, width: int) -> bool:
 
 
 def _too_few_channels(problem: Problem, channels: int) -> bool:
-    # The fast wgrad engines need a whole tile of x's channels. fprop sums over them, so needs fewer.
+    # The fast wgrad engines need a whole tile of x's channels. fprop only sums over them.
     least = _TILE // 2 + 1 if problem.op == "wgrad" else 48 // problem.dtype.itemsize
     return problem.large and channels < least
 

@@ -1,4 +1,4 @@
-"""Runs cuda/kernels/stencil.cu on the CPU, so that CI checks its indexing (bfloat16 and float32)."""
+"""Runs cuda/kernels/stencil.cu on the CPU, in bfloat16 or float32, so CI checks its indexing."""
 
 import ctypes
 import json

@@ -1,4 +1,4 @@
-"""Runs the GPU's lowering on the CPU: the same rewrites and custom calls, with NumPy behind them."""
+"""Runs the GPU's lowering on the CPU: the same rewrites and custom calls, with NumPy behind."""
 
 import ctypes
 import json
