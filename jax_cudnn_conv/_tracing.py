@@ -36,7 +36,8 @@ class NnxArguments:
         self._nnx = nnx
         kinds = (nnx.Pytree, nnx.Variable) if nnx else ()
         self._skeleton, self._objects = Skeleton.of(arguments, kinds)
-        self._graph, state = nnx.split(self._objects) if self._objects else (None, None)
+        split: Any = nnx.split(self._objects) if self._objects else (None, None)
+        self._graph, state = split
         self.pytree = (self._skeleton.leaves, state)
 
     def call(self, fn: Callable[..., Any], pytree: Any) -> tuple[Any, Any]:
