@@ -63,6 +63,8 @@ std::vector<Choice> build_side_by_side(Device& device, const Problem& problem,
   for (size_t i = 0; i < builds.size(); ++i) {
     try {
       built.push_back(builds[i].get());
+    } catch (const OutOfMemory&) {
+      throw;  // It says nothing of the engine, so it must not shape a choice that is kept.
     } catch (const std::exception& error) {
       rejections.push_back(candidates[i].name + ": " + error.what());
     }
@@ -79,6 +81,8 @@ void race(Trial& trial, std::vector<Choice>& field, Rejections& rejections) {
     try {
       choice.microseconds = trial.time(*choice.engine, 1);
       runners.push_back(std::move(choice));
+    } catch (const OutOfMemory&) {
+      throw;
     } catch (const std::exception& error) {
       rejections.push_back(choice.name + ": " + error.what());
     }

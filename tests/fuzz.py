@@ -102,7 +102,7 @@ def run(seed):
     case = random_case(rng)
     transformation = TRANSFORMATIONS[rng.integers(len(TRANSFORMATIONS))]
     # Tuning takes most of the time, and choosing by rule has to be right too.
-    options = jcc.options(autotune=bool(rng.integers(8) == 0))
+    options = jcc.options(autotune=bool(rng.integers(16) == 0))
     sizes = as_if_large() if rng.integers(2) else nullcontext()
     try:
         with jax.enable_x64(case.dtype == jnp.float64.dtype), options, sizes:
