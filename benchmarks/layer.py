@@ -108,13 +108,24 @@ class Layer:
             for i, (t, scale) in enumerate(zip(self.types(), scales))
         ]
 
+    @property
+    def flops(self) -> int:
+        """Of the forward pass."""
+        x, w, _, y = (t.size for t in self.types())
+        return 2 * w * (x // self.x[-1] if self.transpose else y // self.features)
+
+    @property
+    def bytes(self) -> int:
+        """Of x and y."""
+        x, _, _, y = self.types()
+        return (x.size + y.size) * x.dtype.itemsize
+
     def floor(self, rates: Rates, which: str) -> float:
         """Microseconds: for each pass, the longer of its arithmetic and its memory traffic."""
         x, w, _, y = (t.size for t in self.types())
         item = jnp.dtype(self.dtype).itemsize
-        pixels = x // self.x[-1] if self.transpose else y // self.features
-        compute = 2 * pixels * w / (rates.flops * 2 / item)
-        seconds = max(compute, (x + y) * item / rates.bytes)
+        compute = self.flops / (rates.flops * 2 / item)
+        seconds = max(compute, self.bytes / rates.bytes)
         if which == "train":
             moved = x + y + y * (self.activation != "identity")
             moved += self.x[0] * w if self.per_example else x

@@ -1,0 +1,34 @@
+"""The docs' examples run, their links lead somewhere, and the notebooks run at their CPU size."""
+
+import re
+
+import nbclient
+import nbformat
+import pytest
+
+from .support.platforms import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {p.name: re.findall(r"```python\n(.*?)```", p.read_text(), re.DOTALL) for p in PAGES}
+
+
+@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
+def test_examples(page):
+    assert run_python("".join(EXAMPLES[page]) + "print('reached the end')")[0].endswith("end\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(path):
+    notebook = nbformat.read(path, 4)
+    nbclient.execute(notebook, cwd=path.parent, timeout=900)
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
