@@ -18,6 +18,7 @@ from typing import Any
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
+import numpy as np
 
 from .layer import PASSES, Layer, noise_pool, reference_layers, select
 from .profile import kernel_times, table
@@ -67,13 +68,24 @@ def compile_step(layer: Layer, contender: str, which: str) -> Any:
         )
 
 
+def disagreement(found: Sequence[jax.Array], expected: Sequence[jax.Array]) -> float:
+    """The largest relative error among a step's results: y, then any of dx, dw and the bias's."""
+    if len(found) == 1:
+        return float(relative_error(found, expected))
+    # The bias gradient may be one sum that cancels by chance. dw's sums have similar terms.
+    dw, dbias, ours = (np.asarray(a, np.float64) for a in (*expected[-2:], found[-1]))
+    size = np.sqrt(max(np.mean(dw**2), np.mean(dbias**2)))
+    of_bias = np.sqrt(np.mean((ours - dbias) ** 2)) / size
+    return float(np.maximum(relative_error(found[:-1], expected[:-1]), of_bias))
+
+
 def tune(layer: Layer, steps: dict[Any, Any], noise: jax.Array) -> None:
     """Also compiles what makes the inputs and checks the results."""
     with jax.enable_x64(layer.dtype == "float64"):
         sets = [layer.inputs(noise, 0)] * SETS
         for which in PASSES:
             outputs = steps[layer.name, "ours", which](sets)[0]
-            relative_error(outputs, outputs).block_until_ready()
+            disagreement(outputs, outputs)
 
 
 def measure(
@@ -88,8 +100,8 @@ def measure(
         sets = [layer.inputs(noise, seed) for seed in range(SETS)]
         for which in PASSES:
             runs = {name: steps[layer.name, name, which] for name in ("ours", "lax")}
-            error = float(relative_error(*(run(sets)[0] for run in runs.values())))
-            result["error"] = error if not error <= result["error"] else result["error"]
+            error = disagreement(*(run(sets)[0] for run in runs.values()))
+            result["error"] = float(np.maximum(error, result["error"]))
             timers = {name: jax_timer(run, sets) for name, run in runs.items()}
             if torch.has(layer):
                 timers["torch"] = torch.timer(layer, which)

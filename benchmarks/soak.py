@@ -1,6 +1,7 @@
 """Runs many shapes and then many steps, and fails if host or GPU memory keeps growing."""
 
 import argparse
+import ctypes
 import gc
 import os
 import subprocess
@@ -26,6 +27,7 @@ def _mebibytes() -> np.ndarray:
     """Of this process, on the host and on the GPU."""
     jax.clear_caches()
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Compiling leaves much freed memory in malloc's hands.
     host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
     if jax.default_backend() != "gpu":
         return np.array([host, 0])

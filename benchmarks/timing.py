@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from math import ceil
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 Timer = Callable[[int], float]
 
 _ROUNDS = 7
-_SAMPLE_SECONDS = 0.005
+_SAMPLE_SECONDS = 0.01
 
 
 def jax_timer(function: Callable[..., Any], *args: Any) -> Timer:
@@ -26,15 +27,28 @@ def jax_timer(function: Callable[..., Any], *args: Any) -> Timer:
     return run
 
 
+def _enough_calls(timer: Timer) -> tuple[int, int]:
+    """The calls that add a sample's length to a single one, and the rounds worth their time."""
+    single, calls = min(timer(1), timer(1)), 1
+    if single > 10 * _SAMPLE_SECONDS:
+        return 1, 1
+    while (added := timer(1 + calls) - single) < _SAMPLE_SECONDS:
+        calls = ceil(calls * 1.2 * _SAMPLE_SECONDS / max(added, _SAMPLE_SECONDS / 4))
+    return calls, _ROUNDS
+
+
 def interleaved(timers: Mapping[str, Timer]) -> dict[str, float]:
-    """Median microseconds a call, warm, with the contenders taking turns."""
-    once = {name: min(timer(1), timer(1)) for name, timer in timers.items()}
+    """Median microseconds a call, warm, with the contenders taking turns.
+
+    Starting the device and waiting for it can take a millisecond, so a sample is the time that
+    further calls add to a single one.
+    """
+    plans = {name: _enough_calls(timer) for name, timer in timers.items()}
     samples: dict[str, list[float]] = {name: [] for name in timers}
     for turn in range(_ROUNDS):
-        for name, timer in timers.items():
-            if once[name] < 20 * _SAMPLE_SECONDS or turn < 1:
-                calls = max(1, round(_SAMPLE_SECONDS / once[name]))
-                samples[name].append(timer(calls) / calls * 1e6)
+        for name, (calls, rounds) in plans.items():
+            if turn < rounds:
+                samples[name].append((timers[name](1 + calls) - timers[name](1)) / calls * 1e6)
     return {name: median(values) for name, values in samples.items()}
 
 

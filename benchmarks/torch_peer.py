@@ -61,7 +61,8 @@ def _layer(spec: Spec) -> Callable[..., Any]:
 def _inputs(spec: Spec) -> list[Any]:
     def channels_last(*shape: int) -> Any:
         values = torch.randn(shape, device="cuda", dtype=getattr(torch, spec["dtype"]))
-        return values.movedim(-1, 1)
+        # There is no channels_last for 1D, where PyTorch is faster channel-first.
+        return values.movedim(-1, 1) if len(shape) > 3 else values.movedim(-1, 1).contiguous()
 
     channels, features, groups = spec["x"][-1], spec["features"], spec["groups"]
     outer, inner = (channels, features) if spec["transpose"] else (features, channels)

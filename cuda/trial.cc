@@ -55,7 +55,7 @@ Trial::Trial(Device& device, const Problem& problem)
   }
   buffers_[kWorkspace] = allocate(std::max<int64_t>(problem.workspace, 1));
   gathered_ = allocate(kMaxSamples * sizeof(double));
-  fill_inputs(false);
+  for (const Operand& input : problem.inputs()) fill(input);
 }
 
 Trial::~Trial() { JCC_FUNCTION(kDriver, cuStreamSynchronize)(stream_); }
@@ -66,21 +66,17 @@ CUdeviceptr Trial::allocate(int64_t bytes) {
   return memory;
 }
 
-// With `with_nan`, the first input's channel 0 is NaN throughout.
-void Trial::fill_inputs(bool with_nan) {
-  Kernel fill = module_.kernel("fill");
-  std::vector<Operand> inputs = problem_.inputs();
-  for (const Operand& input : inputs) {
-    // Weights are scaled so that activations do not saturate and hide errors.
-    float scale = 1;
-    if (input.role == kW) {
-      Problem sums = problem_.op == Op::kBackward ? problem_.linear(Op::kFprop) : problem_;
-      scale = 2 / std::sqrt(float(DirectEngine::terms(sums)));
-    }
-    int64_t nan_period = with_nan && &input == &inputs[0] ? input.shape.back() : 0;
-    fill.launch(stream_, ceil_div(input.elements(), kThreads), kThreads, buffers_[input.role],
-                input.elements(), int(input.role), scale, nan_period);
+void Trial::fill(const Operand& input, int64_t first, int64_t nan_period) {
+  // Weights are scaled so that activations do not saturate and hide errors.
+  float scale = 1;
+  if (input.role == kW) {
+    Problem sums = problem_.op == Op::kBackward ? problem_.linear(Op::kFprop) : problem_;
+    scale = 2 / std::sqrt(float(DirectEngine::terms(sums)));
   }
+  int64_t count = input.elements() - first;
+  CUdeviceptr start = buffers_[input.role] + first * problem_.item_size();
+  module_.kernel("fill").launch(stream_, ceil_div(count, kThreads), kThreads, start, count,
+                                int(input.role), scale, nan_period);
 }
 
 // All bits set is a NaN in every dtype.
@@ -181,17 +177,31 @@ bool Trial::same_nans(const Values& found, const Values& expected) const {
   return true;
 }
 
+bool Trial::handles_nan_in(const Engine& engine, const Operand& input, int64_t channel) {
+  fill(input, channel, input.shape.back());
+  bool same = same_nans(outputs_of(engine), reference());
+  fill(input);
+  return same;
+}
+
 Trial::Verdict Trial::check(const Engine& engine) {
   if (!close(outputs_of(engine), reference())) return Verdict::kWrong;
-  // Some engines' relu turns a NaN into 0, and some multiply other groups by zeros.
-  bool forward = problem_.op == Op::kFprop || problem_.op == Op::kDgrad;
-  if (!forward || (problem_.activation != "relu" && !problem_.isolated_groups)) {
-    return Verdict::kRight;
+  // Some engines' relu turns a NaN into 0. Some read into the groups on either side of their own,
+  // and multiply those by zeros.
+  const Problem& p = problem_;
+  bool forward = p.op == Op::kFprop || p.op == Op::kDgrad;
+  Operand input = p.inputs()[0];
+  int64_t channels = input.shape.back(), group = channels / p.groups;
+  std::vector<int64_t> poisoned;
+  if (p.isolated_groups && (forward || !p.depthwise())) {
+    poisoned = {group - 1, channels - group};
+  } else if (forward && p.activation == "relu") {
+    poisoned = {0};
   }
-  fill_inputs(true);
-  bool same = same_nans(outputs_of(engine), reference());
-  fill_inputs(false);
-  return same ? Verdict::kRight : Verdict::kMishandlesNan;
+  for (int64_t channel : poisoned) {
+    if (!handles_nan_in(engine, input, channel)) return Verdict::kMishandlesNan;
+  }
+  return Verdict::kRight;
 }
 
 }  // namespace jcc

@@ -29,7 +29,9 @@ class Trial {
   using Values = std::vector<std::vector<double>>;  // By output.
 
   CUdeviceptr allocate(int64_t bytes);
-  void fill_inputs(bool with_nan);
+  // From element `first` on, with a NaN every `nan_period` elements unless that is 0.
+  void fill(const Operand& input, int64_t first = 0, int64_t nan_period = 0);
+  bool handles_nan_in(const Engine& engine, const Operand& input, int64_t channel);
   void poison_outputs();
   int64_t samples(const Operand& output) const;
   Values read_outputs();

@@ -10,7 +10,6 @@ from jax import Array, lax
 from ._geometry import Shape
 from ._layer import layer
 from ._problem import Problem
-from ._rewrites.reversal import swap_channels
 from ._sharding import OutSharding, on_mesh
 from ._slicing import MAX_BYTES
 
@@ -45,7 +44,11 @@ class Layout:
         return self._regroup(self._flip(array), groups).transpose(np.argsort(self.order))
 
     def _regroup(self, array: Array, groups: int) -> Array:
-        return swap_channels(array, groups) if self.regrouped else array
+        if not self.regrouped:
+            return array
+        *window, inputs, outputs = array.shape
+        split = array.reshape(*window, inputs, groups, outputs // groups)
+        return split.swapaxes(-1, -3).reshape(*window, outputs // groups, groups * inputs)
 
     def _flip(self, array: Array) -> Array:
         return lax.rev(array, range(array.ndim - 2)) if self.flipped else array

@@ -16,7 +16,6 @@ from ._halving import convolve_halves
 from ._problem import Problem
 from ._rewrites import REWRITES, Rewrite, map_back, run_restated
 from ._rewrites.per_example import as_matrix_products
-from ._rewrites.reversal import as_fprop, runs_as_fprop
 from ._slicing import Slicing, share, slice_up
 
 
@@ -37,8 +36,6 @@ def convolve(
         if restatement := rewrite(problem):
             rest = partial(convolve, devices=devices, rewrites=rewrites[index + 1 :])
             return run_restated(problem, restatement, a, b, bias, rest)
-    if runs_as_fprop(problem):
-        problem, b = as_fprop(problem, b)
     slicing = slice_up(problem, devices)
     if slicing is None:
         return convolve_halves(problem, a, b, bias, partial(convolve, devices=devices))

@@ -18,12 +18,22 @@ def _bytes(problem: Problem) -> tuple[int, int, int]:
     return size("x") * item, size("w") * item, size("y") * item
 
 
+def _copies_groups(problem: Problem) -> bool:
+    """Whether cuDNN's good engines may need copies in which each group is padded to whole tiles."""
+    g = problem.geometry
+    if g.groups == 1 or g.depthwise:
+        return False
+    return any(width != 32 and width % 64 for width in (g.group_channels, g.group_features))
+
+
 def for_convolution(problem: Problem) -> int:
     x, w, y = _bytes(problem)
     wanted = min(_USUAL, _MIB + 8 * (x + w + y))
     if not problem.tensor_cores:
         # The engines that do without tensor cores work on channel-first copies.
         wanted += x + w + y
+    elif _copies_groups(problem):
+        wanted += 2 * (x + w + y)
     elif problem.op == "wgrad":
         wanted = max(wanted, _MIB + 4 * problem.geometry.size("w"))
     limit = problem.options.workspace_limit

@@ -120,7 +120,7 @@ def test_nan_stays_in_its_depthwise_channel(backend, implementation):
         assert np.flatnonzero(poisoned).tolist() == [7]
 
 
-@pytest.mark.parametrize("channels", [2, 8, 16])
+@pytest.mark.parametrize("channels", [2, 8, 16, 24])
 def test_nan_stays_in_its_example_under_vmap(backend, channels):
     x, w = normal(0, 8, 2, 9, 9, channels, dtype="bfloat16"), normal(1, 8, 3, 3, channels, channels)
     x[3, 0, 4, 4, 0] = np.nan

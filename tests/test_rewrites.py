@@ -33,7 +33,7 @@ REWRITTEN = {
     "band": (Case((16, 20, 50, 2), (19, 31), 2, groups=2, **HALF), "fprop", {"window": [19, 1]}),
     "band_long_rows": (
         Case((16, 20, 120, 2), (19, 35), 2, groups=2, transposed=True, **HALF),
-        "fprop",
+        "dgrad",
         {"window": [19, 2], "isolated_groups": True},
     ),
     "fold_3d": (Case((1, 3, 4, 9, 16), (3, 3, 3), 16, **FAST), "dgrad", {"channels": 32}),
@@ -66,11 +66,6 @@ REWRITTEN = {
     ),
     "dead_taps": (Case((2, 6, 20, 8), (3, 3), 8, dilation=12), "fprop", {"window": [1, 3]}),
     "merge_groups": (Case((2, 6, 5, 96), (3, 3), 48, groups=24, **FAST), "fprop", {"groups": 3}),
-    "reversed_wide_groups": (
-        Case((2, 6, 7, 96), (3, 2), 80, 1, ((0, 2), (1, 0)), (1, 2), 2, transposed=True, **FAST),
-        "fprop",
-        {"channels": 96, "features": 80, "bias": True},
-    ),
     "uneven_padding": (
         Case((2, 8, 8, 8), (3, 3), 8, 2, dtype="float64"),
         "fprop",
