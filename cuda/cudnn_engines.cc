@@ -12,59 +12,81 @@ namespace {
 constexpr int kTimedPrecompiled = 24;
 int timed_compiled() { return std::clamp(usable_cores(), 3, 8); }
 
+// An operand that cuDNN takes with two of its axes exchanged, as a copy in the workspace.
+struct Transposed {
+  Role role;
+  int64_t matrices, rows, columns;
+  int64_t bytes;
+};
+
+// In the order in which they lead from the call's buffers to the plan's.
+std::vector<Transposed> transposed_operands(const Problem& p) {
+  std::vector<Transposed> list;
+  auto add = [&](Role role, int64_t matrices, int64_t columns) {
+    int64_t rows = p.operand(role).elements() / matrices / columns;
+    list.push_back({role, matrices, rows, columns, aligned(p.bytes(role))});
+  };
+  if (p.taps_major) add(kW, 1, p.features);
+  if (runs_channel_first(p)) {
+    add(kX, p.batch, p.channels);
+    add(kW, p.features, p.channels / p.groups);
+    add(kY, p.batch, p.features);
+  }
+  return list;
+}
+
+int64_t total_bytes(const std::vector<Transposed>& operands) {
+  int64_t total = 0;
+  for (const Transposed& operand : operands) total += operand.bytes;
+  return total;
+}
+
 // A plan, with the passes that fit it to the call's buffers.
 class CudnnEngine : public Engine {
  public:
   CudnnEngine(Device& device, const Problem& problem, bool fused, std::unique_ptr<Engine> plan)
-      : plan_(std::move(plan)),
-        writes_weights_(problem.op == Op::kWgrad),
-        features_(problem.features),
-        per_feature_(problem.operand(kW).elements() / features_),
-        weight_bytes_(transposed_weight_bytes(problem)) {
-    if (weight_bytes_) transpose_.emplace(device, problem.dtype);
+      : plan_(std::move(plan)), result_(problem.result()), copies_(transposed_operands(problem)) {
+    if (!copies_.empty()) transpose_.emplace(device, problem.dtype);
     if (!fused && problem.has_epilogue()) epilogue_.emplace(device, problem);
   }
 
-  static int64_t transposed_weight_bytes(const Problem& problem) {
-    return problem.taps_major ? aligned(problem.bytes(kW)) : 0;
-  }
-
   void run(CUstream stream, const Buffers& buffers) const override {
-    Buffers inner = buffers;
-    if (transpose_) {
-      inner[kW] = buffers[kWorkspace];
-      inner[kWorkspace] += weight_bytes_;
-      if (!writes_weights_)
-        transpose_->run(stream, buffers[kW], inner[kW], per_feature_, features_);
-    }
-    plan_->run(stream, inner);
-    if (transpose_ && writes_weights_) {
-      transpose_->run(stream, inner[kW], buffers[kW], features_, per_feature_);
-    }
+    run_from(0, stream, buffers);
     if (epilogue_) epilogue_->run(stream, buffers);
   }
 
-  int64_t workspace() const override { return weight_bytes_ + plan_->workspace(); }
+  int64_t workspace() const override { return total_bytes(copies_) + plan_->workspace(); }
   std::string save() const override { return plan_->save(); }
 
  private:
+  void run_from(size_t copy, CUstream stream, const Buffers& outer) const {
+    if (copy == copies_.size()) return plan_->run(stream, outer);
+    const auto& [role, matrices, rows, columns, bytes] = copies_[copy];
+    Buffers inner = outer;
+    inner[role] = outer[kWorkspace];
+    inner[kWorkspace] += bytes;
+    if (role != result_) transpose_->run(stream, outer[role], inner[role], matrices, rows, columns);
+    run_from(copy + 1, stream, inner);
+    if (role == result_) transpose_->run(stream, inner[role], outer[role], matrices, columns, rows);
+  }
+
   std::unique_ptr<Engine> plan_;
-  bool writes_weights_;
-  int64_t features_, per_feature_, weight_bytes_;
+  Role result_;
+  std::vector<Transposed> copies_;
   std::optional<Transpose> transpose_;
   std::optional<Epilogue> epilogue_;
 };
 
 Problem graph_problem(const Problem& problem, bool fused) {
   Problem inner = fused ? problem : problem.linear(problem.op);
-  inner.workspace -= CudnnEngine::transposed_weight_bytes(problem);
+  inner.workspace -= total_bytes(transposed_operands(problem));
   inner.taps_major = false;
   return inner;
 }
 
 // Fused graphs of narrow groups are many times slower than their parts, and slow to compile.
 bool worth_fusing(const Problem& p) {
-  return p.has_epilogue() && p.dtype != Dtype::kFloat64 && p.channels / p.groups >= 8 &&
+  return p.has_epilogue() && !runs_channel_first(p) && p.channels / p.groups >= 8 &&
          p.features / p.groups >= 8;
 }
 
@@ -73,7 +95,7 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
   if (problem.op == Op::kBackward || (kFused && !worth_fusing(problem))) return {};
   Problem inner = graph_problem(problem, kFused);
   if (inner.workspace < 0) {
-    rejections.push_back("cudnn: the workspace cannot hold the transposed weights");
+    rejections.push_back("cudnn: the workspace cannot hold the transposed operands");
     return {};
   }
   std::vector<Candidate> list;

@@ -3,6 +3,7 @@
 #include <cudnn_frontend.h>
 
 #include <set>
+#include <utility>
 
 #include "compile_slot.h"
 #include "cudnn_handles.h"
@@ -74,7 +75,7 @@ class Graph : public fe::graph::Graph {
     return values;
   }
 
-  // Dimensions go in the order N, C, spatial; the strides say that C is innermost.
+  // Dimensions go in the order N, C, spatial; the strides say where C lies.
   fe::graph::Tensor_attributes& lay_out(fe::graph::Tensor_attributes& tensor, Role role) const {
     const Problem& p = problem_;
     Role like = role == kZ ? p.result() : role;
@@ -90,11 +91,13 @@ class Graph : public fe::graph::Graph {
     }
     dims.insert(dims.end(), spatial.begin(), spatial.end());
     std::vector<int64_t> strides(dims.size(), 1);
-    int64_t step = dims[1];
+    bool channel_first = runs_channel_first(p);
+    int64_t step = channel_first ? 1 : dims[1];
     for (size_t i = dims.size() - 1; i >= 2; --i) {
       strides[i] = step;
       step *= dims[i];
     }
+    if (channel_first) strides[1] = std::exchange(step, step * dims[1]);
     strides[0] = step;
     return tensor.set_dim(dims).set_stride(strides);
   }

@@ -5,6 +5,9 @@
 
 namespace jcc {
 
+// Whether a plan's tensors are channel-first, as cuDNN's float64 engines want them.
+inline bool runs_channel_first(const Problem& problem) { return problem.dtype == Dtype::kFloat64; }
+
 // cuDNN's lists of configurations. For some problems its first heuristic offers nothing usable.
 enum class CudnnList { kHeuristicA, kHeuristicB, kFallback };
 

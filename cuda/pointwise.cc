@@ -8,6 +8,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kRowsInFlight = 4;
 constexpr int kSumColumns = 8;
+constexpr int kTransposeTile = 32;
 
 Kernel row_kernel(Device& device, const Problem& problem, int vector, const char* name) {
   return Module::shared(device, pointwise_source(problem.dtype, problem.activation, vector))
@@ -17,7 +18,8 @@ Kernel row_kernel(Device& device, const Problem& problem, int vector, const char
 Kernel helper_kernel(Device& device, Dtype dtype, const char* name) {
   KernelSource source = KernelSource("helpers.cu", dtype)
                             .constant("THREADS", kThreads)
-                            .constant("SUM_COLUMNS", kSumColumns);
+                            .constant("SUM_COLUMNS", kSumColumns)
+                            .constant("TILE", kTransposeTile);
   return Module::shared(device, source).kernel(name);
 }
 
@@ -104,9 +106,10 @@ void PartialSums::run(CUstream stream, CUdeviceptr partials, int64_t matrices, i
 Transpose::Transpose(Device& device, Dtype dtype)
     : kernel_(helper_kernel(device, dtype, "transpose")) {}
 
-void Transpose::run(CUstream stream, CUdeviceptr from, CUdeviceptr to, int64_t rows,
-                    int64_t columns) const {
-  kernel_.launch(stream, ceil_div(rows * columns, kThreads), kThreads, from, to, rows, columns);
+void Transpose::run(CUstream stream, CUdeviceptr from, CUdeviceptr to, int64_t matrices,
+                    int64_t rows, int64_t columns) const {
+  int64_t tiles = ceil_div(rows, kTransposeTile) * ceil_div(columns, kTransposeTile);
+  kernel_.launch(stream, matrices * tiles, kThreads, from, to, rows, columns);
 }
 
 std::unique_ptr<Engine> make_bias_grad(Device& device, const Problem& problem) {

@@ -45,7 +45,8 @@ class PartialSums {
 class Transpose {
  public:
   Transpose(Device& device, Dtype dtype);
-  void run(CUstream stream, CUdeviceptr from, CUdeviceptr to, int64_t rows, int64_t columns) const;
+  void run(CUstream stream, CUdeviceptr from, CUdeviceptr to, int64_t matrices, int64_t rows,
+           int64_t columns) const;
 
  private:
   Kernel kernel_;

@@ -1,6 +1,7 @@
 #include "tuner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <future>
 #include <optional>
 #include <sstream>
@@ -140,7 +141,8 @@ std::optional<Choice> search(Device& device, const Problem& problem,
       batch.push_back(*first++);
     }
     if (auto choice = fastest_right(device, problem, batch, rejections)) {
-      if (!timed) choice->microseconds = 0;
+      // In whole nanoseconds, as the cache keeps it.
+      choice->microseconds = timed ? std::round(choice->microseconds * 1000) / 1000 : 0;
       return choice;
     }
   }
@@ -187,7 +189,7 @@ void remember(const std::string& key, const Choice& choice) {
   } catch (const std::exception&) {
     // The name alone still spares the next process the timing.
   }
-  auto nanoseconds = static_cast<int64_t>(choice.microseconds * 1000);
+  auto nanoseconds = std::llround(choice.microseconds * 1000);
   disk_cache::store(key, choice.name + "\n" + std::to_string(nanoseconds) + "\n" + saved);
 }
 

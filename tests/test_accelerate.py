@@ -49,11 +49,12 @@ def check(fn, *args):
 
         return jax.value_and_grad(loss, range(len(args)))
 
-    expected = jax.jit(gradient(fn))(*args)
+    with jax.default_device(jax.devices("cpu")[0]):
+        values, gradients = jax.jit(fn)(*args), jax.jit(gradient(fn))(*args)[1]
     for fast in (gradient(jcc.accelerate(fn)), jcc.accelerate(gradient(fn))):
         assert "convolution" not in cuda_calls(fast, *args)
-        assert_trees_close(jax.jit(fast)(*args)[1], expected[1])
-    assert_trees_close(jax.jit(jcc.accelerate(fn))(*args), jax.jit(fn)(*args))
+        assert_trees_close(jax.jit(fast)(*args)[1], gradients)
+    assert_trees_close(jax.jit(jcc.accelerate(fn))(*args), values)
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "relu", "tanh", "silu", "gelu"])
@@ -197,14 +198,6 @@ def test_while_loop_and_references(backend):
 
     assert cuda_calls(jcc.accelerate(fn), X, W, BIAS) == {"fprop": 1, "while": 1}
     assert_trees_close(jax.jit(jcc.accelerate(fn))(X, W, BIAS), jax.jit(fn)(X, W, BIAS))
-
-
-def test_explicit_mesh(cpu_custom_calls):
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))):
-        x = jax.device_put(X, P("data"))
-        found = jax.jit(jcc.accelerate(layer))(x, W, BIAS)
-        assert jax.typeof(found).sharding.spec[0] == "data"
-    assert_trees_close(found, layer(X, W, BIAS))
 
 
 class Linen(nn.Module):

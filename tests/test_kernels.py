@@ -7,7 +7,7 @@ import pytest
 from jax_cudnn_conv._runtime import native
 
 from .support import reference
-from .support.cases import Case, assert_close, normal
+from .support.cases import DTYPES, Case, assert_close, normal
 from .support.emulator import run_stencil
 from .support.platforms import cuda_text, problems_in
 
@@ -65,6 +65,18 @@ def test_kernels_compile_for_ampere_and_hopper(case):
     for problem in problems_of(case):
         for kernel, architecture in zip(native().stencil_kernels(problem), (80, 90)):
             assert native().compile(kernel["source"], architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("file", ["pointwise.cu", "helpers.cu", "direct.cu", "trial.cu"])
+def test_the_kernels_for_any_shape_compile(file, dtype):
+    source = f"""
+        #define ELEMENT {dtype}
+        #define ACTIVATION gelu_activation
+        constexpr int THREADS = 256, ROWS_IN_FLIGHT = 4, VECTOR = 2, SUM_COLUMNS = 8, TILE = 32;
+        #include "{file}"
+    """
+    assert native().compile(source, 80).startswith(b"\x7fELF")
 
 
 @every_layer

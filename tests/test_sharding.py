@@ -65,6 +65,19 @@ def test_a_sharded_batch_is_never_gathered(case, kind):
     assert results[0].sharding.spec[0] == results[1].sharding.spec[0] == "data"
 
 
+def test_accelerate_on_an_explicit_mesh():
+    inputs, mesh = DENSE.inputs(), mesh_of(AxisType.Explicit)
+
+    def in_lax(x, w, bias):
+        specs = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=specs) + bias
+
+    with jax.set_mesh(mesh):
+        found, collectives, calls = run(jcc.accelerate(in_lax), place(mesh, inputs[:3], BY_BATCH))
+    assert_close(found, DENSE.preactivation(*inputs[:3]))
+    assert (found.sharding.spec[0], collectives, len(calls)) == ("data", set(), 4)
+
+
 @every_kind
 def test_without_a_mesh_context_and_eagerly(kind):
     inputs = DENSE.inputs()

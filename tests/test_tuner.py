@@ -41,6 +41,28 @@ def test_explain_gives_each_engine_and_its_time():
         assert rows[op].reason is None
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(DENSE.but(dtype=dtype) for dtype in ("float16", "float32", "float64")),
+        Case((3, 5, 6, 7, 6), (2, 3, 3), 34, (1, 2, 1), groups=2, dtype="float64"),
+        Case((2, 37, 5), (4,), 5, groups=5, dtype="float64"),
+    ],
+)
+def test_every_dtype_has_a_cudnn_engine(case):
+    case = case.but(implementation="cudnn")
+    case.check()
+    with jax.enable_x64(case.dtype == "float64"):
+        rows = rows_of(case)
+    assert {rows[op].implementation for op in ("fprop", "dgrad", "wgrad")} == {"cudnn"}
+
+
+def test_groups_of_48_channels_have_a_tensor_core_engine():
+    x, w = jnp.ones((64, 28, 28, 192), "bfloat16"), jnp.ones((3, 3, 48, 192), "bfloat16")
+    (row,) = jcc.explain(lambda: jcc.conv_dgrad(x, w, x.shape, groups=4))
+    assert re.match(r"cudnn:eng[1-9]", row.engine)
+
+
 def test_without_autotune_nothing_is_timed():
     with jcc.options(autotune=False):
         assert {row.time for row in rows_of(DENSE).values()} == {None}

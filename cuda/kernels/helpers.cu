@@ -1,4 +1,4 @@
-// Small kernels that finish or prepare another's work. Constants: THREADS, SUM_COLUMNS.
+// Small kernels that finish or prepare another's work. Constants: THREADS, SUM_COLUMNS, TILE.
 #include "elements.cuh"
 
 // Column sums of (rows, width) matrices, in an order that depends only on the shape.
@@ -25,8 +25,23 @@ extern "C" __global__ __launch_bounds__(THREADS) void sum_partials(const Real* p
   store_one(column < split ? head + matrix * split + column : tail + (column - split), total);
 }
 
-// For weights, which are small enough that access patterns do not matter.
-extern "C" __global__ void transpose(const Element* from, Element* to, int64 rows, int64 columns) {
-  int64 at = int64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (at < rows * columns) to[at] = from[at % rows * columns + at / rows];
+// Each (rows, columns) matrix to (columns, rows). A block moves one tile.
+extern "C" __global__ __launch_bounds__(THREADS) void transpose(const Element* from, Element* to,
+                                                                int64 rows, int64 columns) {
+  __shared__ Element tile[TILE][TILE + 1];
+  unsigned across = (columns + TILE - 1) / TILE, down = (rows + TILE - 1) / TILE;
+  int64 start = blockIdx.x / across / down * rows * columns;
+  int64 top = blockIdx.x / across % down * TILE, left = blockIdx.x % across * TILE;
+  int lane = threadIdx.x % TILE;
+  for (int i = threadIdx.x / TILE; i < TILE; i += THREADS / TILE) {
+    if (top + i < rows && left + lane < columns) {
+      tile[i][lane] = from[start + (top + i) * columns + left + lane];
+    }
+  }
+  __syncthreads();
+  for (int i = threadIdx.x / TILE; i < TILE; i += THREADS / TILE) {
+    if (left + i < columns && top + lane < rows) {
+      to[start + (left + i) * rows + top + lane] = tile[lane][i];
+    }
+  }
 }
