@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
-from jax.interpreters import ad, partial_eval
+from jax.interpreters import ad
 
 from .. import _epilogue, _gpu_path
 from .._problem import GPU_DTYPES
@@ -73,15 +73,13 @@ def _batch(size: int, operands: Sequence[Array], axes: common.Axes, **params: An
     return [common.out_of_copies(size, copies, r) for r in bias_grad_p.bind(*stacked, **params)]
 
 
-def _drop_unused(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-    if not any(used):
-        return [False] * len(eqn.invars), None
-    if not used[-1]:
-        eqn = eqn.replace(outvars=eqn.outvars[:1], params=eqn.params | {"sums": False})
-    return [True] * len(eqn.invars), eqn
+def _drop_unused(used: Sequence[bool], eqn: JaxprEqn) -> JaxprEqn:
+    if used[-1]:
+        return eqn
+    return eqn.replace(outvars=eqn.outvars[:1], params=eqn.params | {"sums": False})
 
 
 ad.primitive_jvps[bias_grad_p] = partial(common.jvp_through, _in_lax)
 ad.primitive_transposes[bias_grad_p] = _transpose
 common.define_batching(bias_grad_p, _batch)
-partial_eval.dce_rules[bias_grad_p] = _drop_unused
+common.define_pruning(bias_grad_p, _drop_unused)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
 from .._custom_call import devices_to_share
@@ -98,6 +98,21 @@ def define_batching(primitive: Primitive, rule: Callable[..., Sequence[Array]]) 
         return results, [0] * len(results)
 
     batching.fancy_primitive_batchers[primitive] = batch
+
+
+def define_pruning(
+    primitive: Primitive, rule: Callable[[Sequence[bool], JaxprEqn], JaxprEqn]
+) -> None:
+    """`rule(used, eqn)` gives the equation without the results that it can do without."""
+
+    def prune(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+        eqn = rest[-1]  # From JAX 0.12 on, the live references come before it.
+        if not any(used):
+            return [False] * len(eqn.invars), None
+        pruned = rule(used, eqn)
+        return [any(atom is kept for kept in pruned.invars) for atom in eqn.invars], pruned
+
+    partial_eval.dce_rules[primitive] = prune
 
 
 def into_copies(size: int, array: Array, axis: int | None) -> Array:

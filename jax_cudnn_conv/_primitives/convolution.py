@@ -9,7 +9,7 @@ from typing import Any
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
-from jax.interpreters import ad, partial_eval
+from jax.interpreters import ad
 
 from .. import _gpu_path, _lax_path
 from .._geometry import Role
@@ -79,15 +79,13 @@ def _batch(
     return [common.out_of_copies(size, g.copies, result) for result in results]
 
 
-def _drop_unused(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-    if not any(used):
-        return [False] * len(eqn.invars), None
-    if not used[-1]:
-        problem = eqn.params["problem"].but(keep_preactivation=False)
-        eqn = eqn.replace(outvars=eqn.outvars[:1], params={"problem": problem})
-    return [True] * len(eqn.invars), eqn
+def _drop_unused(used: Sequence[bool], eqn: JaxprEqn) -> JaxprEqn:
+    if used[-1]:
+        return eqn
+    problem = eqn.params["problem"].but(keep_preactivation=False)
+    return eqn.replace(outvars=eqn.outvars[:1], params={"problem": problem})
 
 
 ad.primitive_transposes[conv_p] = _transpose
 common.define_batching(conv_p, _batch)
-partial_eval.dce_rules[conv_p] = _drop_unused
+common.define_pruning(conv_p, _drop_unused)

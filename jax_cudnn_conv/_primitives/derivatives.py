@@ -15,7 +15,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
-from jax.interpreters import ad, partial_eval
+from jax.interpreters import ad
 
 from .. import _gpu_path
 from .._activations import ACTIVATIONS, widen
@@ -179,16 +179,12 @@ def _batch_tangent(
     ]
 
 
-def _drop_unused_gradients(
-    used: Sequence[bool], eqn: JaxprEqn
-) -> tuple[list[bool], JaxprEqn | None]:
-    if not any(used):
-        return [False] * len(eqn.invars), None
+def _drop_unused_gradients(used: Sequence[bool], eqn: JaxprEqn) -> JaxprEqn:
     wanted = tuple(name for name, use in zip(eqn.params["wanted"], used) if use)
     named = dict(zip(eqn.params["names"], eqn.invars))
     needed = {"dy", *residuals(eqn.params["problem"], wanted, named)}
     names = tuple(name for name in named if name in needed)
-    return [name in needed for name in named], eqn.replace(
+    return eqn.replace(
         invars=[named[name] for name in names],
         outvars=[var for var, use in zip(eqn.outvars, used) if use],
         params=eqn.params | {"names": names, "wanted": wanted},
@@ -219,4 +215,4 @@ ad.primitive_transposes[backward_p] = _transpose_backward
 ad.primitive_transposes[tangent_p] = _transpose_tangent
 common.define_batching(backward_p, _batch_backward)
 common.define_batching(tangent_p, _batch_tangent)
-partial_eval.dce_rules[backward_p] = _drop_unused_gradients
+common.define_pruning(backward_p, _drop_unused_gradients)
