@@ -1,6 +1,7 @@
 """Four CPU devices run the GPU's lowering, with an opaque custom call in the engines' place."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -109,16 +110,19 @@ def test_shard_map_sums_each_gradient_once(case, grad_inside):
 def test_shard_map_over_one_of_two_axes(kind):
     inputs, mesh = DENSE.inputs(), mesh_of(kind, (2, 2), ("outer", "inner"))
     batch, outer = P(("outer", "inner")), P("outer")
-    step = jax.shard_map(
-        DENSE.step,
+    mapped = partial(
+        jax.shard_map,
         in_specs=(outer, P(), P(), outer),
         out_specs=(outer, outer, P(), P()),
         axis_names={"outer"},
     )
     with jax.set_mesh(mesh):
-        results, collectives, _ = run(step, place(mesh, inputs, (batch, P(), P(), batch)))
+        placed = place(mesh, inputs, (batch, P(), P(), batch))
+        results, collectives, _ = run(mapped(DENSE.step), placed)
+        # JAX 0.10's own shard_map gathers the inner Explicit axis, whatever is inside it.
+        _, unavoidable, _ = run(mapped(lambda x, w, bias, dy: (-dy, -x, w, bias)), placed)
     DENSE.compare(results, DENSE.expected(*inputs), inputs[3])
-    assert collectives == {"all-reduce"}
+    assert collectives - unavoidable == {"all-reduce"}
 
 
 @every_kind
