@@ -4,11 +4,13 @@ python -m tests.fuzz --first 0 --count 2000 --jobs 16
 """
 
 import argparse
+import faulthandler
 import multiprocessing
 import os
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import nullcontext
 
 import jax
@@ -114,6 +116,7 @@ def run(seed):
 
 
 def _failure(seed):
+    faulthandler.enable()
     try:
         run(seed)
     except Exception as error:
@@ -134,12 +137,17 @@ def main():
     failed = 0
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         seeds = range(args.first, args.first + args.count)
-        for done, failure in enumerate(pool.map(_failure, seeds), 1):
-            if failure:
-                failed += 1
-                print(failure, flush=True)
-            if done % 100 == 0 or done == args.count:
-                print(f"{done - failed} passed, {failed} failed", flush=True)
+        done = 0
+        try:
+            for done, failure in enumerate(pool.map(_failure, seeds), 1):
+                if failure:
+                    failed += 1
+                    print(failure, flush=True)
+                if done % 100 == 0 or done == args.count:
+                    print(f"{done - failed} passed, {failed} failed", flush=True)
+        except BrokenProcessPool:
+            print(f"A process crashed. To try again: python -m tests.fuzz --first {seeds[done]}")
+            return 1
     return 1 if failed else 0
 
 

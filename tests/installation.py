@@ -82,6 +82,7 @@ def test_without_cuda_it_is_pure_python(dist, python, tmp_path, monkeypatch):
         "-c",
         f"import os, sys; os.chdir({str(unpacked(dist['sdist'], tmp_path))!r})\n"
         "import sysconfig; sysconfig.get_config_vars()\n"
+        "import platform; platform.mac_ver = lambda: ('14.0', ('', '', ''), 'arm64')\n"
         "from scikit_build_core.build import build_wheel\n"
         f"sys.platform = 'darwin'; build_wheel({str(tmp_path)!r})",
     )

@@ -152,13 +152,15 @@ def test_a_wrong_engine_is_dropped_with_a_warning(tmp_path):
     source = (kernels / "stencil.cu").read_text()
     assert "Activation::apply(z[i])" in source
     (kernels / "stencil.cu").write_text(source.replace("Activation::apply(z[i])", "z[i]"))
-    out, err = run_python(f"""
+    code = f"""
         from tests.test_tuner import *
         native().set_kernel_folder({str(kernels)!r})
         with jcc.options(autotune=False):
             DEPTHWISE.check()
             print(rows_of(DEPTHWISE)["fprop"].implementation)
-    """)
+    """
+    # With a choice kept from an earlier run, the engine would not be tried.
+    out, err = run_python(code, JAX_CUDNN_CONV_CACHE_DIR=tmp_path / "cache")
     assert out == "cudnn\n"
     assert err.count("jax_cudnn_conv warning: dropped stencil") == 1
 
