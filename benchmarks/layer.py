@@ -19,6 +19,14 @@ Function = Callable[..., Any]
 PASSES = ("fwd", "train")
 
 
+def both_passes(layer: Function, *arrays: Array) -> tuple[Array, ...]:
+    """Takes the layer's inputs and then dy, and gives y and then their gradients."""
+    y, pullback = jax.vjp(layer, *arrays[:-1])
+    # Without the barrier XLA merges the two passes, which no real network allows.
+    y, dy = lax.optimization_barrier((y, arrays[-1]))
+    return y, *pullback(dy)
+
+
 @dataclass(frozen=True)
 class Layer:
     name: str
@@ -81,12 +89,8 @@ class Layer:
 
         def train(x: Array, w: Array, bias: Array, dy: Array) -> tuple[Array, ...]:
             if self.per_example:
-                y, pullback = jax.vjp(lambda w, bias: layer(x[None], w, bias)[0], w, bias)
-            else:
-                y, pullback = jax.vjp(layer, x, w, bias)
-            # Without the barrier XLA merges the two passes, which no real network allows.
-            y, dy = lax.optimization_barrier((y, dy))
-            return y, *pullback(dy)
+                return both_passes(lambda w, bias: layer(x[None], w, bias)[0], w, bias, dy)
+            return both_passes(layer, x, w, bias, dy)
 
         return jax.vmap(train, (0, None, None, 0)) if self.per_example else train
 

@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 from jax import Array
 
-from .layer import Function, Layer, noise_pool, reference_layers, select
+from .layer import Function, Layer, both_passes, noise_pool, reference_layers, select
 from .processes import comparisons, host_noise
 from .timing import interleaved, jax_timer, relative_error
 
@@ -46,19 +46,14 @@ def chain(_: Sequence[Layer]) -> None:
 
 
 def vmap(layers: Sequence[Layer]) -> None:
-    def train(layer: Function, x: Array, w: Array, bias: Array, dy: Array) -> tuple[Array, ...]:
-        y, pullback = jax.vjp(layer, x, w, bias)
-        y, dy = jax.lax.optimization_barrier((y, dy))
-        return y, *pullback(dy)
-
     def one_sample(layer: Layer, x: Array, w: Array, bias: Array) -> Array:
         return layer.ours(x[None], w, bias)[0]
 
     for layer in layers:
         mapped = jax.vmap(partial(one_sample, layer), (0, None, None))
         steps: dict[str, Function] = {
-            "batched": partial(train, layer.ours),
-            "vmap": partial(train, mapped),
+            "batched": partial(both_passes, layer.ours),
+            "vmap": partial(both_passes, mapped),
         }
         _race(layer.name, steps, *layer.inputs(noise_pool(), 0))
 
