@@ -54,13 +54,14 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help=f"of {', '.join(TASKS)} (default: all)")
     parser.add_argument("--batch", type=int, help="in place of each model's own")
     parser.add_argument("--profile", action="store_true", help="list the kernels of both steps")
+    parser.add_argument("--jobs", type=int, default=1, help="models that compile side by side")
     args = parser.parse_args()
     if unknown := set(args.names) - set(TASKS):
         parser.error(f"no model is named {sorted(unknown)}")
     builders = {name: partial(training_step, name, args.batch) for name in args.names or TASKS}
     print(_HEADINGS, flush=True)
     gains, all_agree = {}, True
-    for found in comparisons(builders):
+    for found in comparisons(builders, args.jobs):
         times = found.microseconds()
         ours, lax = (found.temporary_bytes[name] / _MIB for name in ("ours", "lax"))
         errors, agrees = _agreement(found)

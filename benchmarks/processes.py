@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from .timing import interleaved, jax_timer
 
 # Takes "ours" or "lax", and returns a function and its inputs on the host. It must be picklable.
 Builder = Callable[[str], tuple[Callable[..., Any], Any]]
+
+_ROLES = {"cold": "ours", "warm": "ours", "lax": "lax"}
 
 _state: dict[str, Any] = {}
 
@@ -78,28 +80,42 @@ class Comparison:
         )
 
 
-def comparisons(builders: Mapping[str, Builder]) -> Iterator[Comparison]:
-    """One at a time. The processes of the next start meanwhile."""
-    with tempfile.TemporaryDirectory() as root:
+def comparisons(builders: Mapping[str, Builder], jobs: int = 1) -> Iterator[Comparison]:
+    """Makes the first calls of `jobs` builders side by side, one role at a time.
 
-        def start(name: str) -> dict[str, Contender]:
-            roles = {"cold": "ours", "warm": "ours", "lax": "lax"}
-            return {r: Contender(builders[name], c, f"{root}/{name}") for r, c in roles.items()}
+    The next ones' processes start meanwhile, and are idle again before anything is yielded.
+    """
+    with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(jobs) as pool:
 
-        names = list(builders)
-        coming = start(names[0])
-        for name, following in zip(names, [*names[1:], None]):
-            group, coming = coming, start(following) if following else {}
-            for contender in group.values():
+        def start(names: list[str]) -> dict[tuple[str, str], Contender]:
+            return {
+                (name, role): Contender(builders[name], contender, f"{root}/{name}")
+                for name in names
+                for role, contender in _ROLES.items()
+            }
+
+        def wait_for(processes: dict[tuple[str, str], Contender]) -> None:
+            for contender in processes.values():
                 contender.ready.result()
-            first = {role: contender.first_call() for role, contender in group.items()}
-            yield Comparison(
-                name,
-                {role: seconds for role, (seconds, _) in first.items()},
-                {"ours": first["warm"][1], "lax": first["lax"][1]},
-                group["warm"],
-                group["lax"],
-            )
+
+        waiting = list(builders)
+        coming = start(waiting[:jobs])
+        while waiting:
+            names, waiting, group = waiting[:jobs], waiting[jobs:], coming
+            wait_for(group)
+            coming, first = start(waiting[:jobs]), {}
+            for role in _ROLES:
+                calls = pool.map(Contender.first_call, [group[name, role] for name in names])
+                first[role] = dict(zip(names, calls))
+            wait_for(coming)
+            for name in names:
+                yield Comparison(
+                    name,
+                    {role: first[role][name][0] for role in _ROLES},
+                    {"ours": first["warm"][name][1], "lax": first["lax"][name][1]},
+                    group[name, "warm"],
+                    group[name, "lax"],
+                )
             for contender in group.values():
                 contender.close()
 

@@ -92,7 +92,8 @@ bool worth_fusing(const Problem& p) {
 
 template <bool kFused>
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections& rejections) {
-  if (problem.op == Op::kBackward || (kFused && !worth_fusing(problem))) return {};
+  if (problem.op == Op::kBackward || problem.copies > 1 || (kFused && !worth_fusing(problem)))
+    return {};
   Problem inner = graph_problem(problem, kFused);
   if (inner.workspace < 0) {
     rejections.push_back("cudnn: the workspace cannot hold the transposed operands");
@@ -113,8 +114,7 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
 }
 
 template <bool kFused>
-std::unique_ptr<Engine> restore(Device& device, const Problem& problem, const std::string&,
-                                const std::string& saved) {
+std::unique_ptr<Engine> restore(Device& device, const Problem& problem, const std::string& saved) {
   return std::make_unique<CudnnEngine>(
       device, problem, kFused, restore_cudnn_plan(device, graph_problem(problem, kFused), saved));
 }

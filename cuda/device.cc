@@ -31,6 +31,7 @@ Device& Device::of(CUcontext context) {
     throw std::runtime_error(device->name + " is sm_" + std::to_string(device->architecture) +
                              ", and sm_80 or newer is needed. Pass implementation=\"xla\".");
   }
+  JCC_DRIVER(cuStreamCreate, &device->trial_stream, CU_STREAM_NON_BLOCKING);
   return *(devices[context] = std::move(device));
 }
 

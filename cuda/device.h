@@ -15,7 +15,8 @@ struct Device {
   std::string name;
   int architecture;  // 90 for sm_90.
   int multiprocessors;
-  std::mutex timing;  // Held while engines are timed, so that trials do not disturb each other.
+  std::mutex timing;      // Held while engines are timed, so that trials do not disturb each other.
+  CUstream trial_stream;  // Never destroyed: a cuDNN handle keeps the last stream that it ran on.
 
   static Device& of(CUcontext context);
   static Device& of(CUstream stream);

@@ -3,8 +3,8 @@
 namespace jcc {
 
 DirectEngine::DirectEngine(Device& device, const Problem& p)
-    : shape_{int(p.op),       p.taps_major,    int(p.batch),
-             int(p.channels), int(p.features), int(p.groups)},
+    : shape_{int(p.op),       p.taps_major,  int(p.batch), int(p.channels),
+             int(p.features), int(p.groups), int(p.copies)},
       result_(p.result()),
       outputs_(p.operand(result_).elements()),
       terms_(terms(p)),
@@ -22,7 +22,7 @@ DirectEngine::DirectEngine(Device& device, const Problem& p)
 }
 
 int64_t DirectEngine::terms(const Problem& p) {
-  if (p.op == Op::kWgrad) return p.operand(kY).elements() / p.features;
+  if (p.op == Op::kWgrad) return p.operand(kY).elements() / p.features / p.copies;
   return p.taps() * (p.op == Op::kFprop ? p.channels : p.features) / p.groups;
 }
 

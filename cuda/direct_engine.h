@@ -22,7 +22,7 @@ class DirectEngine : public Engine {
  private:
   // As in kernels/direct.cu.
   struct Shape {
-    int op, taps_major, batch, channels, features, groups;
+    int op, taps_major, batch, channels, features, groups, copies;
     int x[3], y[3], window[3], stride[3], dilation[3], pad_low[3];
   };
 

@@ -14,6 +14,8 @@ namespace jcc {
 // Device addresses by Role; 0 where the problem has no such operand.
 using Buffers = std::array<CUdeviceptr, kRoleCount>;
 
+struct Plan;
+
 class Engine {
  public:
   virtual ~Engine() = default;
@@ -22,6 +24,8 @@ class Engine {
   virtual int64_t workspace() const = 0;
   // What Family::restore needs to make this engine again without compiling.
   virtual std::string save() const { return ""; }
+  // The other problems' plans that it runs.
+  virtual std::vector<const Plan*> delegates() const { return {}; }
 };
 
 enum class Tier {
@@ -44,10 +48,10 @@ struct Family {
   // Most promising first.
   std::vector<Candidate> (*candidates)(Device&, const Problem&, Rejections&);
   // Null where building again is cheap.
-  std::unique_ptr<Engine> (*restore)(Device&, const Problem&, const std::string& name,
-                                     const std::string& saved);
+  std::unique_ptr<Engine> (*restore)(Device&, const Problem&, const std::string& saved);
 };
 
-extern const Family kStencilFamily, kCudnnFamily, kCudnnFusedFamily, kSeparateFamily, kDirectFamily;
+extern const Family kStencilFamily, kHopperFamily, kWideHopperFamily, kStackedFamily, kCudnnFamily,
+    kCudnnFusedFamily, kSeparateFamily, kDirectFamily;
 
 }  // namespace jcc

@@ -51,6 +51,7 @@ std::string run_nvrtc(const std::string& source, int architecture) {
       &program, JCC_FUNCTION(kNvrtc, nvrtcDestroyProgram));
 
   std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
+  if (architecture == 90) target += "a";  // With the instructions that only Hopper has.
   const char* options[] = {target.c_str(), "--std=c++17", "--device-as-default-execution-space"};
   nvrtcResult result = JCC_FUNCTION(kNvrtc, nvrtcCompileProgram)(program, 3, options);
   size_t size;
@@ -64,6 +65,12 @@ std::string run_nvrtc(const std::string& source, int architecture) {
   std::string cubin(size, '\0');
   check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetCUBIN)(program, cubin.data()));
   return cubin;
+}
+
+std::string braced(const std::vector<int64_t>& values) {
+  std::string text = "{";
+  for (int64_t value : values) text += std::to_string(value) + ",";
+  return text + "}";
 }
 
 }  // namespace
@@ -84,8 +91,25 @@ KernelSource::KernelSource(std::string file, Dtype dtype, const std::string& act
       head_("#define ELEMENT " + std::string(name(dtype)) + "\n#define ACTIVATION " + activation +
             "_activation\n") {}
 
+KernelSource& KernelSource::flag(const std::string& macro) {
+  head_ += "#define " + macro + "\n";
+  return *this;
+}
+
 KernelSource& KernelSource::constant(const std::string& name, int64_t value) {
   head_ += "constexpr int " + name + " = " + std::to_string(value) + ";\n";
+  return *this;
+}
+
+KernelSource& KernelSource::list(const std::string& name, const std::vector<int64_t>& values) {
+  head_ += "__device__ constexpr int " + name + "[] = " + braced(values) + ";\n";
+  return *this;
+}
+
+KernelSource& KernelSource::table(const std::string& name, const Table& rows) {
+  head_ += "__device__ constexpr int " + name + "[][" + std::to_string(rows[0].size()) + "] = {";
+  for (const auto& row : rows) head_ += braced(row) + ",";
+  head_ += "};\n";
   return *this;
 }
 
@@ -105,6 +129,17 @@ int Kernel::blocks_per_multiprocessor(int threads) const {
   int blocks;
   JCC_DRIVER(cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks, function_, threads, 0);
   return std::max(blocks, 1);
+}
+
+int Kernel::registers() const {
+  int count;
+  JCC_DRIVER(cuFuncGetAttribute, &count, CU_FUNC_ATTRIBUTE_NUM_REGS, function_);
+  return count;
+}
+
+void Kernel::use_shared_memory(int bytes) {
+  JCC_DRIVER(cuFuncSetAttribute, function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes);
+  shared_bytes_ = bytes;
 }
 
 Module::Module(const std::string& cubin) : module_(JCC_FUNCTION(kDriver, cuModuleUnload)) {

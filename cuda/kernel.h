@@ -13,11 +13,16 @@ void set_kernel_folder(std::string folder);
 // Changes whenever a kernel's source does.
 std::string kernel_sources_fingerprint();
 
+using Table = std::vector<std::vector<int64_t>>;
+
 // A translation unit: the constants that specialise a template, then the template.
 class KernelSource {
  public:
   KernelSource(std::string file, Dtype dtype, const std::string& activation = "identity");
+  KernelSource& flag(const std::string& macro);
   KernelSource& constant(const std::string& name, int64_t value);
+  KernelSource& list(const std::string& name, const std::vector<int64_t>& values);
+  KernelSource& table(const std::string& name, const Table& rows);
   std::string text() const;
 
  private:
@@ -32,15 +37,19 @@ class Kernel {
   explicit Kernel(CUfunction function) : function_(function) {}
 
   template <typename... Arguments>
-  void launch(CUstream stream, int64_t blocks, int threads, Arguments... arguments) const {
-    void* addresses[] = {&arguments...};
-    JCC_DRIVER(cuLaunchKernel, function_, blocks, 1, 1, threads, 1, 1, 0, stream, addresses,
-               nullptr);
+  void launch(CUstream stream, int64_t blocks, int threads, const Arguments&... arguments) const {
+    void* addresses[] = {const_cast<Arguments*>(&arguments)...};
+    JCC_DRIVER(cuLaunchKernel, function_, blocks, 1, 1, threads, 1, 1, shared_bytes_, stream,
+               addresses, nullptr);
   }
   int blocks_per_multiprocessor(int threads) const;
+  int registers() const;
+  // Gives every launch this much dynamic shared memory.
+  void use_shared_memory(int bytes);
 
  private:
   CUfunction function_;
+  int shared_bytes_ = 0;
 };
 
 // A cubin loaded on the current device.

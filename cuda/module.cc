@@ -4,9 +4,9 @@
 
 #include "disk_cache.h"
 #include "handlers.h"
+#include "hopper_config.h"
 #include "kernel.h"
 #include "plans.h"
-#include "separate_backward.h"
 #include "stencil_config.h"
 
 namespace jcc {
@@ -30,16 +30,21 @@ std::pair<std::string, std::string> library(const std::string& name) {
   return {library_version(kLibraries.at(name)), library_path(kLibraries.at(name))};
 }
 
-// (problem, engine, workspace, microseconds) for each step of a call that has run.
-py::list steps(const std::string& problem) {
+// (problem, engine, workspace, microseconds) for each step of a plan.
+py::list steps_of(const Plan& plan) {
   py::list list;
-  const Plan* plan = finished_plan(nullptr, problem);
-  if (plan && plan->name == kSeparateFamily.name) {
-    for (const Problem& part : backward_parts(plan->problem)) list += steps(part.json());
-  } else if (plan) {
-    list.append(py::make_tuple(problem, plan->name, plan->engine->workspace(), plan->microseconds));
+  if (plan.name != kSeparateFamily.name) {
+    list.append(py::make_tuple(plan.problem.json(), plan.name, plan.engine->workspace(),
+                               plan.microseconds));
   }
+  for (const Plan* part : plan.engine->delegates()) list += steps_of(*part);
   return list;
+}
+
+// Empty unless the call has run.
+py::list steps(const std::string& problem) {
+  const Plan* plan = finished_plan(nullptr, problem);
+  return plan ? steps_of(*plan) : py::list();
 }
 
 auto buffer_shapes(const std::string& text) {
@@ -64,6 +69,22 @@ py::list stencil_kernels(const std::string& problem) {
     list.append(py::dict("name"_a = config.name(), "source"_a = config.source().text(),
                          "threads"_a = config.threads(), "variants"_a = config.variants(),
                          "transposed"_a = config.transposed));
+  }
+  return list;
+}
+
+py::list hopper_kernels(const std::string& problem, int multiprocessors) {
+  py::list list;
+  for (const HopperConfig& config : hopper_configs(Problem::parse(problem), multiprocessors)) {
+    auto view = [&](bool of_source) {
+      TensorView v = config.view(of_source);
+      return std::array{v.sizes, v.box, v.steps};
+    };
+    list.append(py::dict(
+        "name"_a = config.name(), "source"_a = config.source().text(),
+        "variants"_a = config.variants(), "workers"_a = config.workers(multiprocessors),
+        "shared_bytes"_a = config.shared_bytes(), "writes"_a = config.writes,
+        "dy_is_source"_a = config.dy_is_source(), "views"_a = std::array{view(true), view(false)}));
   }
   return list;
 }
@@ -97,6 +118,7 @@ PYBIND11_MODULE(_native, m) {
   m.def("buffer_shapes", buffer_shapes);
   m.def("survey", survey_engines, "problem"_a, "prefix"_a = "", WithoutGil());
   m.def("stencil_kernels", stencil_kernels);
+  m.def("hopper_kernels", hopper_kernels, "problem"_a, "multiprocessors"_a = 132);
   m.def("compile", compile_source);
   m.def("cache_load", cache_load);
   m.def("cache_store", disk_cache::store);

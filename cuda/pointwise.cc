@@ -104,12 +104,19 @@ void PartialSums::run(CUstream stream, CUdeviceptr partials, int64_t matrices, i
 }
 
 Transpose::Transpose(Device& device, Dtype dtype)
-    : kernel_(helper_kernel(device, dtype, "transpose")) {}
+    : kernel_(helper_kernel(device, dtype, "transpose")),
+      on_lines_(helper_kernel(device, dtype, "transpose_lines")) {}
 
 void Transpose::run(CUstream stream, CUdeviceptr from, CUdeviceptr to, int64_t matrices,
                     int64_t rows, int64_t columns) const {
   int64_t tiles = ceil_div(rows, kTransposeTile) * ceil_div(columns, kTransposeTile);
   kernel_.launch(stream, matrices * tiles, kThreads, from, to, rows, columns);
+}
+
+void Transpose::run_on_lines(CUstream stream, CUdeviceptr from, CUdeviceptr to, int64_t rows,
+                             int64_t columns, int64_t line_bytes) const {
+  on_lines_.launch(stream, ceil_div(rows * columns * line_bytes / 16, kThreads), kThreads, from, to,
+                   int(rows), int(columns), int(line_bytes / 16));
 }
 
 std::unique_ptr<Engine> make_bias_grad(Device& device, const Problem& problem) {

@@ -47,9 +47,12 @@ class Transpose {
   Transpose(Device& device, Dtype dtype);
   void run(CUstream stream, CUdeviceptr from, CUdeviceptr to, int64_t matrices, int64_t rows,
            int64_t columns) const;
+  // Of one matrix whose entries are lines of a multiple of 16 bytes.
+  void run_on_lines(CUstream stream, CUdeviceptr from, CUdeviceptr to, int64_t rows,
+                    int64_t columns, int64_t line_bytes) const;
 
  private:
-  Kernel kernel_;
+  Kernel kernel_, on_lines_;
 };
 
 // The engine of Op::kBiasGrad: the activation's derivative and the bias gradient in one pass.

@@ -19,11 +19,13 @@ using Fields = std::initializer_list<std::pair<const char*, Value Owner::*>>;
 const Fields<Problem, int64_t> kNumbers = {
     {"batch", &Problem::batch},         {"channels", &Problem::channels},
     {"features", &Problem::features},   {"groups", &Problem::groups},
-    {"alignment", &Problem::alignment}, {"workspace", &Problem::workspace}};
+    {"alignment", &Problem::alignment}, {"workspace", &Problem::workspace},
+    {"copies", &Problem::copies}};
 const Fields<Problem, bool> kFlags = {{"bias", &Problem::bias},
                                       {"bias_grad", &Problem::bias_grad},
                                       {"keep_preactivation", &Problem::keep_preactivation},
                                       {"recompute", &Problem::recompute},
+                                      {"transposed", &Problem::transposed},
                                       {"taps_major", &Problem::taps_major},
                                       {"isolated_groups", &Problem::isolated_groups},
                                       {"tf32", &Problem::tf32},
@@ -81,6 +83,12 @@ void validate(const Problem& p) {
           "the activation must be a lower-case name");
   require(p.op != Op::kWgrad || !p.has_epilogue(), "wgrad takes no bias or activation");
   require(!p.keep_preactivation || p.has_activation(), "keep_preactivation needs an activation");
+  require(!p.transposed || (p.op == Op::kBackward && !p.recompute),
+          "transposed is for backward, without recompute");
+  require(p.copies == 1 || (p.op == Op::kWgrad && p.taps_major && p.groups == 1 && p.copies > 1 &&
+                            p.batch % p.copies == 0 && p.channels * p.item_size() % 16 == 0 &&
+                            p.features * p.item_size() % 16 == 0 && p.alignment == 16),
+          "copies must divide the batch of an aligned, ungrouped, taps-major wgrad");
   if (p.op == Op::kBiasGrad) {
     require(p.rank == 1 && p.axes[2].y >= 1, "bias_grad takes one positive row count");
     return;
@@ -150,7 +158,7 @@ Problem Problem::linear(Op part) const {
   Problem bare = *this;
   bare.op = part;
   bare.activation = "identity";
-  bare.bias = bare.bias_grad = bare.keep_preactivation = bare.recompute = false;
+  bare.bias = bare.bias_grad = bare.keep_preactivation = bare.recompute = bare.transposed = false;
   return bare;
 }
 
@@ -160,24 +168,28 @@ Operand Problem::operand(Role role) const {
     shape.insert(shape.end(), tail.begin(), tail.end());
     return Operand{role, shape};
   };
+  auto data = [&](bool like_x) {
+    return spatial({batch}, like_x ? &Axis::x : &Axis::y, {like_x ? channels : features});
+  };
   switch (role) {
     case kX:
     case kDx:
-      return spatial({batch}, &Axis::x, {channels});
+      return data(!transposed);
     case kW:
     case kDw:
+      if (copies > 1) return spatial({copies}, &Axis::window, {channels, features});
       return taps_major ? spatial({}, &Axis::window, {channels / groups, features})
                         : spatial({features}, &Axis::window, {channels / groups});
     case kBias:
       return {role, {op == Op::kDgrad ? channels : features}};
     case kDbias:
       // For bias_grad the batch counts separate sums.
-      return op == Op::kBiasGrad ? Operand{role, {batch, features}} : Operand{role, {features}};
+      if (op == Op::kBiasGrad) return {role, {batch, features}};
+      return {role, {transposed ? channels : features}};
     case kZ:
-      if (op == Op::kDgrad) return spatial({batch}, &Axis::x, {channels});
-      [[fallthrough]];
+      return data(op == Op::kDgrad);
     default:
-      return spatial({batch}, &Axis::y, {features});
+      return data(transposed);
   }
 }
 

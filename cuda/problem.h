@@ -37,6 +37,7 @@ struct Problem {
   Op op = Op::kFprop;
   Dtype dtype = Dtype::kFloat32;
   int64_t batch = 1, channels = 1, features = 1, groups = 1;
+  int64_t copies = 1;  // A wgrad gives a dw for each of this many equal runs of the batch.
   int rank = 1;
   std::array<Axis, 3> axes;  // The last `rank` are real.
 
@@ -45,6 +46,7 @@ struct Problem {
   bool bias_grad = false;
   bool keep_preactivation = false;
   bool recompute = false;
+  bool transposed = false;  // A backward call is that of a dgrad: kY and kX trade shapes.
 
   bool taps_major = false;       // w is (*window, C / groups, K), not (K, *window, C / groups).
   bool isolated_groups = false;  // A NaN must stay in its group.

@@ -279,7 +279,7 @@ KernelSource StencilConfig::source() const {
 
 std::vector<StencilConfig> stencil_configs(const Problem& p) {
   if (!p.kernels || !p.taps_major || p.dtype == Dtype::kFloat64 || p.op == Op::kBiasGrad ||
-      (p.recompute && !can_recompute(p))) {
+      p.transposed || p.copies > 1 || (p.recompute && !can_recompute(p))) {
     return {};
   }
   std::vector<StencilConfig> all;

@@ -34,7 +34,11 @@ double tolerance(const Problem& p) {
 
 void Trial::prepare(Device& device, const Problem& problem) {
   trial_module(device, problem);
-  if (problem.op != Op::kBackward) DirectEngine(device, problem);
+  if (problem.op == Op::kBackward) {
+    make_separate_backward(device, problem);
+  } else {
+    DirectEngine(device, problem);
+  }
 }
 
 Trial::Trial(Device& device, const Problem& problem)
@@ -42,10 +46,9 @@ Trial::Trial(Device& device, const Problem& problem)
       problem_(problem),
       turn_(device.timing),
       module_(trial_module(device, problem)),
-      stream_(JCC_FUNCTION(kDriver, cuStreamDestroy)),
+      stream_(device.trial_stream),
       start_(JCC_FUNCTION(kDriver, cuEventDestroy)),
       stop_(JCC_FUNCTION(kDriver, cuEventDestroy)) {
-  JCC_DRIVER(cuStreamCreate, stream_.address(), CU_STREAM_NON_BLOCKING);
   JCC_DRIVER(cuEventCreate, start_.address(), CU_EVENT_DEFAULT);
   JCC_DRIVER(cuEventCreate, stop_.address(), CU_EVENT_DEFAULT);
   for (const auto& operands : {problem.inputs(), problem.outputs()}) {
@@ -70,7 +73,9 @@ void Trial::fill(const Operand& input, int64_t first, int64_t nan_period) {
   // Weights are scaled so that activations do not saturate and hide errors.
   float scale = 1;
   if (input.role == kW) {
-    Problem sums = problem_.op == Op::kBackward ? problem_.linear(Op::kFprop) : problem_;
+    Problem sums = problem_.op == Op::kBackward
+                       ? problem_.linear(problem_.transposed ? Op::kDgrad : Op::kFprop)
+                       : problem_;
     scale = 2 / std::sqrt(float(DirectEngine::terms(sums)));
   }
   int64_t count = input.elements() - first;
@@ -156,8 +161,8 @@ bool Trial::close(const Values& found, const Values& expected) const {
     Role role = outputs[output].role;
     bool over_pixels = role == kW || role == kDw || role == kDbias;
     double typical = over_pixels ? std::sqrt(DirectEngine::terms(problem_.linear(Op::kWgrad))) : 1;
-    typical *= role == kDx ? std::sqrt(std::max(1.0, double(problem_.features) / problem_.channels))
-                           : 1.0 / 3;
+    double widening = double(problem_.operand(kY).shape.back()) / problem_.operand(kX).shape.back();
+    typical *= role == kDx ? std::sqrt(std::max(1.0, widening)) : 1.0 / 3;
     for (size_t i = 0; i < found[output].size(); ++i) {
       double want = expected[output][i];
       if (!(std::abs(found[output][i] - want) <= allowed * (std::abs(want) + typical)))

@@ -12,7 +12,8 @@ class Trial {
  public:
   enum class Verdict { kRight, kWrong, kMishandlesNan };
 
-  // Compiles what a trial needs, which is better done beside the candidates than after them.
+  // Compiles what a trial needs, and must come first: planning a reference takes turns on the
+  // device.
   static void prepare(Device& device, const Problem& problem);
 
   // Waits for its turn on the device. Throws OutOfMemory if the buffers are not to be had.
@@ -44,7 +45,7 @@ class Trial {
   Problem problem_;
   std::lock_guard<std::mutex> turn_;
   const Module& module_;
-  Owned<CUstream> stream_;
+  CUstream stream_;
   Owned<CUevent> start_, stop_;
   std::list<Owned<CUdeviceptr>> memory_;
   Buffers buffers_{};

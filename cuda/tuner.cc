@@ -17,11 +17,12 @@ namespace {
 
 // In the order of preference when nothing is timed. A bare cuDNN plan comes before a fused one
 // because it is never far from the best, and its relu is ours.
-const std::array kFamilies = {&kStencilFamily, &kSeparateFamily, &kCudnnFamily, &kCudnnFusedFamily,
-                              &kDirectFamily};
+const std::array kFamilies = {&kStencilFamily, &kHopperFamily,     &kSeparateFamily,
+                              &kCudnnFamily,   &kCudnnFusedFamily, &kWideHopperFamily,
+                              &kStackedFamily, &kDirectFamily};
 
 // Raise it when an engine's name or saved form changes meaning, or when old choices would be poor.
-constexpr int kTunerRevision = 1;
+constexpr int kTunerRevision = 2;
 constexpr size_t kFallbacksAtOnce = 4;
 
 bool starts_with(const std::string& text, const std::string& prefix) {
@@ -114,9 +115,6 @@ std::optional<Choice> fastest_right(Device& device, const Problem& problem,
                                     Rejections& rejections) {
   std::vector<Choice> field = build_side_by_side(device, problem, candidates, rejections);
   if (field.empty()) return std::nullopt;
-  // A trial's reference must be planned first: planning it needs a turn on the device too.
-  if (problem.op == Op::kBackward)
-    kSeparateFamily.candidates(device, problem, rejections)[0].build();
   Trial trial(device, problem);
   race(trial, field, rejections);
   for (Choice& choice : field) {
@@ -205,7 +203,7 @@ std::optional<Choice> recall(Device& device, const Problem& problem, const std::
     if (name.substr(0, name.find(':')) != family->name) continue;
     try {
       if (family->restore && !saved.empty()) {
-        return Choice{name, family->restore(device, problem, name, saved), nanoseconds / 1000.0};
+        return Choice{name, family->restore(device, problem, saved), nanoseconds / 1000.0};
       }
     } catch (const std::exception&) {
       // Built again below.
@@ -277,8 +275,6 @@ std::vector<Finding> survey(Device& device, const Problem& problem, const std::s
   auto unasked = [&](const std::string& rejection) { return !starts_with(rejection, prefix); };
   rejections.erase(std::remove_if(rejections.begin(), rejections.end(), unasked), rejections.end());
   std::vector<Choice> field = build_side_by_side(device, problem, candidates, rejections);
-  if (problem.op == Op::kBackward)
-    kSeparateFamily.candidates(device, problem, rejections)[0].build();
 
   std::vector<Finding> findings;
   for (const std::string& rejection : rejections) {

@@ -13,6 +13,7 @@ from ._activations import widen
 from ._custom_call import custom_call
 from ._geometry import Role, Shape
 from ._halving import convolve_halves
+from ._kernel_rules import has_one_pass_backward
 from ._problem import Problem
 from ._rewrites import REWRITES, Rewrite, map_back, run_restated
 from ._rewrites.per_example import as_matrix_products
@@ -56,31 +57,72 @@ def convolve(
 
 
 def one_pass_backward(
-    problem: Problem, operands: dict[str, Array], sums: bool, *, devices: int
+    problem: Problem,
+    operands: dict[str, Array],
+    sums: bool,
+    *,
+    devices: int,
+    rewrites: Sequence[Rewrite] = REWRITES,
 ) -> list[Array] | None:
-    """dx, dw and the bias gradient if `sums` from one call, or None if it needs a rewrite."""
-    slicing = slice_up(problem, devices)
-    if slicing is None or any(rewrite(problem) for rewrite in REWRITES):
+    """The gradients of a, w and, if `sums`, the bias, from one call; None if apart is better."""
+    g, a = problem.geometry, problem.operands[0]
+    if g.empty:
         return None
-    roles: dict[str, Role] = {"dy": "y", "saved": "y", "a": "x", "w": "w"}
+    for index, rewrite in enumerate(rewrites):
+        restatement, for_wgrad = rewrite(problem.making(a)), rewrite(problem.making("w"))
+        if not (restatement or for_wgrad):
+            continue
+        agreed = restatement and for_wgrad and restatement.geometry == for_wgrad.geometry
+        if not (restatement and agreed and (map_bias := restatement.bias_of(problem.result))):
+            return None
+        maps = {name: getattr(restatement, role) for name, role in _backward_roles(problem).items()}
+        maps["bias"] = map_bias
+        gradients = one_pass_backward(
+            problem.but(geometry=restatement.geometry),
+            {name: maps[name](operand) for name, operand in operands.items()},
+            sums,
+            devices=devices,
+            rewrites=rewrites[index + 1 :],
+        )
+        shapes = {"a": g.shape(a), "w": g.shape("w"), "bias": _bias_shape(problem)}
+        return gradients and [
+            map_back(maps[name], shapes[name], one) for name, one in zip(shapes, gradients)
+        ]
+    slicing = slice_up(problem.making("w"), devices)
+    if slicing is None or not has_one_pass_backward(problem, sums):
+        return None
+    return _call_backward(problem, slicing, operands, sums)
+
+
+def _backward_roles(problem: Problem) -> dict[str, Role]:
+    return {"dy": problem.result, "saved": problem.result, "a": problem.operands[0], "w": "w"}
+
+
+def _bias_shape(problem: Problem) -> Shape:
+    return problem.geometry.copies, problem.geometry.shape(problem.result)[-1]
+
+
+def _call_backward(
+    problem: Problem, slicing: Slicing, operands: dict[str, Array], sums: bool
+) -> list[Array]:
+    roles, one_slice = _backward_roles(problem), problem.but(geometry=slicing.geometry)
     inputs = [slicing.cut(role, operands[name]) for name, role in roles.items() if name in operands]
     if "bias" in operands:
         inputs.append(slicing.repeat(operands["bias"]))
     description = _describe(slicing, "backward") | {
+        "activation": problem.activation,
+        "transposed": problem.op == "dgrad",
         "bias": "bias" in operands,
         "bias_grad": sums,
         "recompute": problem.activation != "identity" and "saved" not in operands,
-        "workspace": _workspace.for_backward(problem.but(geometry=slicing.geometry)),
+        "workspace": _workspace.for_backward(one_slice),
     }
-    shapes = [_slice_shape(slicing, "x"), _slice_shape(slicing, "w")]
-    dx, dw, *dbias = custom_call(
-        description, inputs, shapes + [(slicing.geometry.features,)] * sums
-    )
-    bias_shape = (problem.geometry.copies, problem.geometry.features)
+    shapes = [_slice_shape(slicing, roles["a"]), _slice_shape(slicing, "w")]
+    da, dw, *dbias = custom_call(description, inputs, shapes + [_bias_shape(one_slice)[1:]] * sums)
     return [
-        _join(slicing, "x", dx),
+        _join(slicing, roles["a"], da),
         _join(slicing, "w", dw),
-        *(map_back(slicing.repeat, bias_shape, part) for part in dbias),
+        *(map_back(slicing.repeat, _bias_shape(problem), part) for part in dbias),
     ]
 
 
@@ -131,7 +173,8 @@ def _describe(slicing: Slicing, op: str) -> dict[str, Any]:
     stacked = g.groups > problem.geometry.groups
     return {
         "op": op,
-        "batch": g.batch,
+        "batch": g.copies * g.batch,
+        "copies": g.copies > 1 and g.copies,
         "channels": g.channels,
         "features": g.features,
         "groups": g.groups,

@@ -1,6 +1,7 @@
 """Cuts a problem into the slices of a custom call, which XLA can hand to different devices.
 
-Within a slice, copies become groups: that is how `vmap` stays one call.
+Within a slice, copies become groups: that is how `vmap` stays one call. Many copies of a wgrad stay
+as they are.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ._geometry import Geometry, Role
-from ._kernel_rules import suits_kernels
+from ._kernel_rules import keeps_copies_apart, suits_hopper, suits_stencil
 from ._problem import Problem
 
 # Some cuDNN engines are silently wrong on larger tensors.
@@ -31,15 +32,21 @@ class Slicing:
     of_batch: int
 
     @property
+    def stacks(self) -> bool:
+        return not keeps_copies_apart(self.problem)
+
+    @property
     def taps_major(self) -> bool:
         """Our kernels read w as JAX stores it; cuDNN wants the features first."""
-        return suits_kernels(self.problem)
+        return suits_stencil(self.problem) or suits_hopper(self.problem) or not self.stacks
 
     @property
     def geometry(self) -> Geometry:
         """Of one slice."""
         g = self.problem.geometry
         stacked = g.copies // self.of_copies
+        if not self.stacks:
+            return g.but(copies=stacked, batch=g.batch // self.of_batch)
         return g.but(
             copies=1,
             batch=g.batch // self.of_batch,
@@ -54,6 +61,8 @@ class Slicing:
         return max(g.size("x"), g.size("w"), g.size("y")) * self.problem.dtype.itemsize <= MAX_BYTES
 
     def cut(self, role: Role, array: Array) -> Array:
+        if not self.stacks:
+            return self._cut_apart(role, array)
         if role == "w":
             weights = self.repeat(array)
             return weights if self.taps_major else jnp.moveaxis(weights, -1, 1)
@@ -62,6 +71,15 @@ class Slicing:
         _, batch, *rest = array.shape
         parts = array.reshape(self.of_copies, -1, self.of_batch, batch // self.of_batch, *rest)
         return _merge(jnp.moveaxis(parts, 1, -2))
+
+    def _cut_apart(self, role: Role, array: Array) -> Array:
+        slices, copies = self.of_copies * self.of_batch, self.geometry.copies
+        if role == "w":
+            parts = array.reshape(self.of_copies, 1, copies, *array.shape[1:])
+            parts = jnp.broadcast_to(parts, (self.of_copies, self.of_batch, *parts.shape[2:]))
+            return parts.reshape(slices, *[copies] * (copies > 1), *array.shape[1:])
+        parts = array.reshape(self.of_copies, copies, self.of_batch, -1, *array.shape[2:])
+        return parts.swapaxes(1, 2).reshape(slices, -1, *array.shape[2:])
 
     def repeat(self, array: Array) -> Array:
         """For weights and biases, which every part of the batch needs."""

@@ -3,11 +3,13 @@
 from math import lcm
 
 from ._geometry import ceil_div
+from ._kernel_rules import suits_hopper
 from ._problem import Problem
 
 _MIB = 2**20
 # The best engines for large dense layers need 16 MiB or less.
 _USUAL = 24 * _MIB
+_MULTIPROCESSORS = 144  # Of the largest Hopper. Each may hold a partial sum of all of dw.
 _PARTIAL_SUMS = 4 * _MIB
 _MAX_PARTIAL_ROWS = 1024
 
@@ -29,11 +31,16 @@ def _copies_groups(problem: Problem) -> bool:
 def for_convolution(problem: Problem) -> int:
     x, w, y = _bytes(problem)
     wanted = min(_USUAL, _MIB + 8 * (x + w + y))
+    if suits_hopper(problem):
+        wanted = min(wanted, _MIB + _MULTIPROCESSORS * 4 * problem.geometry.size("w"))
     if not problem.tensor_cores:
         # The engines that do without tensor cores work on channel-first copies.
         wanted += x + w + y
     elif _copies_groups(problem):
         wanted += 2 * (x + w + y)
+    elif problem.geometry.copies > 1:
+        # Without Hopper's kernel they become groups, by way of copies of all three.
+        wanted += x + w + y
     elif problem.op == "wgrad":
         wanted = max(wanted, _MIB + 4 * problem.geometry.size("w"))
     limit = problem.options.workspace_limit
@@ -42,9 +49,10 @@ def for_convolution(problem: Problem) -> int:
 
 def for_backward(problem: Problem) -> int:
     """Room for the separate passes, in case they win. Their dz is no more limited than a call's."""
-    dz = ceil_div(_bytes(problem)[2], 256) * 256 if problem.activation != "identity" else 0
-    one_row = for_bias_grad(1, 1, problem.geometry.features, problem.dtype.itemsize)
-    return dz + max(for_convolution(problem.making("x")), one_row)
+    g, item = problem.geometry, problem.dtype.itemsize
+    dz = ceil_div(g.size(problem.result) * item, 256) * 256 * (problem.activation != "identity")
+    one_row = for_bias_grad(1, 1, g.shape(problem.result)[-1], item)
+    return dz + max(for_convolution(problem.making("w")), one_row)
 
 
 def for_bias_grad(copies: int, rows: int, features: int, item_size: int) -> int:

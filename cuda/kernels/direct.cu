@@ -5,7 +5,7 @@
 enum { FPROP, DGRAD, WGRAD };
 
 struct Shape {
-  int op, taps_major, batch, channels, features, groups;
+  int op, taps_major, batch, channels, features, groups, copies;
   int x[3], y[3], window[3], stride[3], dilation[3], pad_low[3];
 };
 
@@ -49,7 +49,7 @@ double product(const Shape& s, const Element* x, const Element* w, const Element
     take_position(at, s.window, tap);
     if (!s.taps_major) k = at;
     take_position(term, s.y, out);
-    sample = term;
+    sample = term + (s.copies > 1 ? at * (s.batch / s.copies) : 0);
   }
 #pragma unroll
   for (int axis = 0; axis < 3; ++axis) {

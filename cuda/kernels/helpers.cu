@@ -45,3 +45,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void transpose(const Element* f
     }
   }
 }
+
+// (rows, columns, vectors) to (columns, rows, vectors).
+extern "C" __global__ __launch_bounds__(THREADS) void transpose_lines(const Words<16>* from,
+                                                                      Words<16>* to, int rows,
+                                                                      int columns, int vectors) {
+  unsigned at = blockIdx.x * THREADS + threadIdx.x, line = at / vectors;
+  if (line / rows < columns)
+    to[at] = from[(line % rows * columns + line / rows) * vectors + at % vectors];
+}

@@ -20,7 +20,6 @@ from jax.interpreters import ad
 from .. import _gpu_path
 from .._activations import ACTIVATIONS, widen
 from .._epilogue import per_channel
-from .._kernel_rules import has_one_pass_backward
 from .._problem import Problem
 from . import common
 from .activation import activation_backward
@@ -93,7 +92,7 @@ def _backward_in_parts(
 def _backward_on_gpu(
     *operands: Array, problem: Problem, names: Names, wanted: Names, devices: int
 ) -> list[Array]:
-    if wanted[:2] == ("a", "w") and has_one_pass_backward(problem):
+    if wanted[:2] == ("a", "w"):
         named = dict(zip(names, operands))
         if results := _gpu_path.one_pass_backward(
             problem, named, "bias" in wanted, devices=devices

@@ -1,7 +1,7 @@
 """Brings padding within what the engines take."""
 
 from .._geometry import Axis, ceil_div
-from .._kernel_rules import suits_kernels
+from .._kernel_rules import suits_stencil
 from .._problem import Problem
 from .restatement import Restatement, pad_axes
 
@@ -48,7 +48,7 @@ def _live_taps(axis: Axis) -> tuple[int, int]:
 
 def pad_explicitly(problem: Problem) -> Restatement | None:
     """Copies x into the padding that cuDNN has no good engine for."""
-    if suits_kernels(problem):
+    if suits_stencil(problem):
         return None
     g = problem.geometry
     # Only the tensor-core engines take uneven padding.

@@ -1,6 +1,6 @@
 """Per-example weight gradients as one batched matrix product of x's patches with dy.
 
-The other way, one grouped wgrad, is what `Slicing` makes of any copies. It has to move the examples
+The general way, one grouped wgrad, is what `Slicing` makes of copies. It has to move the examples
 of x, dy and dw next to the channels, so this one wins while the patches are about as small.
 """
 
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._activations import sum_dtype
+from .._kernel_rules import keeps_copies_apart
 from .._problem import Problem
 from .restatement import pad_axes
 
@@ -21,6 +22,8 @@ def uses_matrix_products(problem: Problem) -> bool:
     if problem.op != "wgrad" or g.copies == 1 or g.groups > 1 or g.taps > _MAX_TAPS:
         return False
     if problem.implementation is not None or problem.options.engine("wgrad") not in ("", "matmul"):
+        return False
+    if g.taps > 1 and keeps_copies_apart(problem):
         return False
     patches = g.size("y") // g.features * g.taps * g.channels
     return g.taps == 1 or patches <= g.size("x") + g.size("y") + g.size("w")

@@ -4,13 +4,14 @@ x and y fold separately where they can. Folding y alone, as a longer window with
 adds far fewer products than folding both.
 """
 
-from .._kernel_rules import suits_kernels
+from .._kernel_rules import keeps_copies_apart, suits_hopper, suits_stencil
 from .._problem import Problem
 from .blocking import blocked
 from .restatement import Restatement
 
 MAX_STRIDE = 8  # The largest that Hopper's tensor copies take.
 _TILE = 64
+_SLAB = 32
 _MAX_FOLD = 16
 # From this width, padding the channels costs less than the products that a fold adds.
 _PADDED_FROM = 32
@@ -19,8 +20,12 @@ _PADDED_FROM = 32
 def fold_pixels(problem: Problem) -> Restatement | None:
     g = problem.geometry
     last = g.axes[-1]
-    if suits_kernels(problem) or not problem.tensor_cores or g.groups > 1 or last.dilation > 1:
+    if suits_stencil(problem) or not problem.tensor_cores or g.groups > 1 or last.dilation > 1:
         return None
+    if keeps_copies_apart(problem):
+        return None
+    if suits_hopper(problem):
+        return _fill_slab(problem)
     fold = 1
     while fold < _MAX_FOLD and 4 * fold <= last.y and _wants_more(problem, fold):
         fold *= 2
@@ -32,6 +37,18 @@ def fold_pixels(problem: Problem) -> Restatement | None:
     if any(width > 16 and width % problem.vector == 0 for width in copied):
         return None
     return blocked(g, [1] * (g.rank - 1) + [block], fold)
+
+
+def _fill_slab(problem: Problem) -> Restatement | None:
+    """hopper.cu takes channels 32 at a time, and a fold is free where it divides the width."""
+    g = problem.geometry
+    last, fold = g.axes[-1], 1
+    while (
+        2 * fold * max(last.stride * g.channels, g.features) <= _SLAB
+        and last.x % (2 * fold * last.stride) == last.y % (2 * fold) == 0
+    ):
+        fold *= 2
+    return blocked(g, [1] * (g.rank - 1) + [fold * last.stride], fold) if fold > 1 else None
 
 
 def _folds_apart(problem: Problem) -> bool:

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from .._activations import widen
 from .._epilogue import apply_epilogue
-from .._geometry import Geometry, Shape
+from .._geometry import Geometry, Role, Shape
 from .._problem import Problem
 
 Map = Callable[[Array], Array]
@@ -35,6 +35,9 @@ class Restatement:
     x_bias: Map | None = unchanged
     y_bias: Map | None = unchanged
 
+    def bias_of(self, result: Role) -> Map | None:
+        return self.x_bias if result == "x" else self.y_bias
+
 
 Rewrite = Callable[[Problem], Restatement | None]
 
@@ -54,7 +57,7 @@ def run_restated(
         shape = problem.geometry.shape(problem.result)
         return map_back(getattr(restatement, problem.result), shape, result)
 
-    map_bias = restatement.x_bias if problem.result == "x" else restatement.y_bias
+    map_bias = restatement.bias_of(problem.result)
     if map_bias is None:
         (linear,) = convolve(inner.making(problem.result), a, b, None)
         return apply_epilogue(problem, back(linear), bias)

@@ -3,7 +3,7 @@
 from math import prod
 
 from .._geometry import ceil_div
-from .._kernel_rules import suits_kernels
+from .._kernel_rules import suits_hopper, suits_stencil
 from .._problem import Problem
 from .blocking import blocked
 from .pixel_folding import MAX_STRIDE
@@ -16,7 +16,7 @@ _MAX_FEATURES = 256
 
 def space_to_depth(problem: Problem) -> Restatement | None:
     g = problem.geometry
-    if suits_kernels(problem) or not problem.tensor_cores or g.groups > 1:
+    if suits_stencil(problem) or not problem.tensor_cores or g.groups > 1:
         return None
     # A window shorter than its stride would make most of the new weights zeros.
     blocks = [a.stride if a.dilation == 1 and a.window >= a.stride else 1 for a in g.axes]
@@ -36,6 +36,9 @@ def _as_whole_tiles(problem: Problem, blocks: list[int]) -> Restatement:
     """Gathering rows copies x, so the same copy folds pixels and pads the channels."""
     g = problem.geometry
     channels, tile = prod(blocks) * g.channels, _TILE_BYTES // problem.dtype.itemsize
+    unfolded = blocked(g, blocks, repacked_to=ceil_div(channels, problem.vector) * problem.vector)
+    if suits_hopper(problem.but(geometry=unfolded.geometry)):
+        return unfolded
     fold = 1
     while (
         problem.large

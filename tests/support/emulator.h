@@ -32,8 +32,9 @@ std::atomic<int> bad_loads;
 
 void __syncthreads() { block_barrier->arrive_and_wait(); }
 
-float __shfl_xor_sync(unsigned, float value, int distance) {
-  static float exchange[1024];
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, int distance) {
+  static T exchange[1024];
   auto& barrier = lane_barriers[threadIdx.x / LANES];
   exchange[threadIdx.x] = value;
   barrier.arrive_and_wait();

@@ -94,6 +94,9 @@ def solve(p, operands):
 
     conv = Convolution(**p)
     to_stored = (lambda w: w) if p.get("taps_major") else (lambda w: np.moveaxis(w, -1, 0))
+    if p.get("copies", 1) > 1:
+        runs = (np.split(operand, p["copies"]) for operand in operands)
+        return [np.stack([conv.wgrad(x, dy) for x, dy in zip(*runs)])]
     if op == "wgrad":
         return [to_stored(conv.wgrad(*operands))]
     w = operands[-1] if p.get("taps_major") else np.moveaxis(operands[-1], 0, -1)
@@ -104,4 +107,6 @@ def solve(p, operands):
     if activation != "identity":
         dz = dz * slope_from_saved(activation, saved[0] if saved else conv.fprop(x, w) + bias)
     sums = [dz.sum(tuple(range(dz.ndim - 1)))] * p.get("bias_grad", False)
+    if p.get("transposed"):
+        return [conv.fprop(dz, w), to_stored(conv.wgrad(dz, x)), *sums]
     return [conv.dgrad(dz, w), to_stored(conv.wgrad(x, dz)), *sums]

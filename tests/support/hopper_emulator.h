@@ -1,0 +1,149 @@
+// Takes the place of kernels/hopper_intrinsics.cuh. Copies and products happen at once, with the
+// layouts that the PTX manual gives, and every use of shared memory is checked for bounds.
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+
+#include "elements.cuh"
+
+#define __grid_constant__
+
+namespace {
+
+struct TensorMap {
+  char* address;
+  long sizes[5], box[5], steps[5];
+};
+
+struct Corner {
+  int at[5];
+};
+
+struct Matrix {
+  int start, line_bytes, group_stride, across_stride;
+
+  Matrix shifted(int bytes) const {
+    return {start + bytes, line_bytes, group_stride, across_stride};
+  }
+};
+
+alignas(1024) char shared_bytes[SHARED_BYTES];
+
+template <typename T>
+T* shared(int offset) {
+  if (offset < 0 || offset + sizeof(T) > SHARED_BYTES || offset % alignof(T))
+    ++bad_loads, offset = 0;
+  return reinterpret_cast<T*>(shared_bytes + offset);
+}
+
+int swizzled(int offset, int line_bytes) { return offset ^ offset / 128 % (line_bytes / 16) * 16; }
+
+int warpgroup_index() { return threadIdx.x / 128; }
+void __syncwarp() { lane_barriers[threadIdx.x / 32].arrive_and_wait(); }
+std::barrier<> first_warpgroup(128);
+void sync_first_warpgroup() { first_warpgroup.arrive_and_wait(); }
+
+struct Barrier {
+  int arrivals, pending, bytes, phase;
+  std::condition_variable completed;
+};
+std::map<int, Barrier> barriers;
+std::mutex barrier_mutex;
+
+void init_barrier(int at, int arrivals) {
+  shared<long>(at);
+  Barrier& barrier = barriers[at];
+  barrier.pending = barrier.arrivals = arrivals;
+  barrier.bytes = barrier.phase = 0;
+}
+
+void advance(int at, int arrivals, int bytes) {
+  std::lock_guard lock(barrier_mutex);
+  Barrier& barrier = barriers.at(at);
+  barrier.pending -= arrivals, barrier.bytes += bytes;
+  if (barrier.pending || barrier.bytes) return;
+  barrier.pending = barrier.arrivals, ++barrier.phase;
+  barrier.completed.notify_all();
+}
+
+void arrive(int at) { advance(at, 1, 0); }
+void arrive_expecting(int at, int bytes) { advance(at, 1, bytes); }
+
+// What would hang a GPU counts as a fault.
+void wait(int at, int parity) {
+  std::unique_lock lock(barrier_mutex);
+  Barrier& barrier = barriers.at(at);
+  auto done = [&] { return bad_loads || barrier.phase % 2 != parity; };
+  if (!barrier.completed.wait_for(lock, std::chrono::minutes(2), done)) ++bad_loads;
+}
+
+// Calls move(in shared memory, in the tensor or null) for each element, and returns the bytes.
+template <typename Move>
+int for_each_element(const TensorMap& map, Corner corner, int start, Move move) {
+  int count = 1;
+  for (int axis = 0; axis < 5; ++axis) count *= map.box[axis] / map.steps[axis];
+  if (start % 1024 || *std::max_element(map.box, map.box + 5) > 256) ++bad_loads;
+  for (int i = 0; i < count; ++i) {
+    long rest = i, index = 0, stride = 1;
+    bool inside = true;
+    for (int axis = 0; axis < 5; stride *= map.sizes[axis++]) {
+      long length = map.box[axis] / map.steps[axis];
+      long at = corner.at[axis] + rest % length * map.steps[axis];
+      inside &= at >= 0 && at < map.sizes[axis];
+      rest /= length, index += at * stride;
+    }
+    move(shared<Element>(swizzled(start + i * sizeof(Element), map.box[0] * sizeof(Element))),
+         inside ? reinterpret_cast<Element*>(map.address) + index : nullptr);
+  }
+  return count * sizeof(Element);
+}
+
+void load_box(const TensorMap& map, Corner corner, int to, int barrier) {
+  auto load = [](Element* near, Element* far) { *near = far ? *far : Element{}; };
+  advance(barrier, 0, -for_each_element(map, corner, to, load));
+}
+
+void store_box(const TensorMap& map, Corner corner, int from) {
+  for_each_element(map, corner, from, [](Element* near, Element* far) {
+    if (far) *far = *near;
+  });
+}
+
+template <bool OVER_LINES>
+float entry(const Matrix& m, int outer, int depth) {
+  int line = OVER_LINES ? depth : outer, along = (OVER_LINES ? outer : depth) * sizeof(Element);
+  int at = m.start + line / 8 * m.group_stride + line % 8 * m.line_bytes +
+           along / m.line_bytes * m.across_stride + along % m.line_bytes;
+  unsigned word = 0;
+  std::memcpy(&word, shared<Element>(swizzled(at, m.line_bytes)), sizeof(Element));
+  return Element::get(&word, 0);
+}
+
+template <bool OVER_LINES, int COLUMNS>
+void multiply(float* sums, Matrix rows, Matrix columns) {
+  int warp = threadIdx.x % 128 / 32, lane = threadIdx.x % 32;
+  for (int depth = 0; depth < 32 / sizeof(Element); ++depth) {
+    float left[2];
+    for (int half : {0, 1})
+      left[half] = entry<OVER_LINES>(rows, 16 * warp + lane / 4 + 8 * half, depth);
+    for (int i = 0; i < COLUMNS / 4; ++i) {
+      float right = entry<OVER_LINES>(columns, i / 2 * 8 + lane % 4 * 2 + i % 2, depth);
+      for (int half : {0, 1}) sums[i / 2 * 4 + half * 2 + i % 2] += left[half] * right;
+    }
+  }
+}
+
+float round_to_tf32(float value) { return value; }
+void publish_shared() {}
+void commit_stores() {}
+void begin_products() {}
+void finish_products() {}
+void pin(const float*) {}
+template <int>
+void wait_for_stores() {}
+template <int, int>
+void resize_registers() {}
+
+}  // namespace
