@@ -107,6 +107,8 @@ def comparisons(builders: Mapping[str, Builder], jobs: int = 1) -> Iterator[Comp
             for role in _ROLES:
                 calls = pool.map(Contender.first_call, [group[name, role] for name in names])
                 first[role] = dict(zip(names, calls))
+                for name in names if role == "cold" else ():
+                    group[name, role].close()
             wait_for(coming)
             for name in names:
                 yield Comparison(

@@ -39,8 +39,8 @@ def for_convolution(problem: Problem) -> int:
     elif _copies_groups(problem):
         wanted += 2 * (x + w + y)
     elif problem.geometry.copies > 1:
-        # Without Hopper's kernel they become groups, by way of copies of all three.
-        wanted += x + w + y
+        # Without Hopper's kernel they are rearranged into groups, in about four rounds.
+        wanted = max(wanted, (x + w + y) // 2)
     elif problem.op == "wgrad":
         wanted = max(wanted, _MIB + 4 * problem.geometry.size("w"))
     limit = problem.options.workspace_limit

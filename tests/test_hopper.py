@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._runtime import native
+from jax_cudnn_conv._runtime import TARGETS, native
 
 from .support import reference
 from .support.cases import Case, as_if_large, assert_close, normal
@@ -126,9 +126,22 @@ def test_many_per_example_gradients_are_one_call_without_copies_of_the_data(back
     step, inputs = per_example(33)
     assert cuda_calls(step, *inputs) == dict.fromkeys(["fprop", "bias_grad", "dgrad", "wgrad"], 1)
     assert '"copies":33' in problems_in(cuda_text(step, *inputs))[-1]
-    # "stacked" is what other GPUs run.
-    for engines in [{}] + [{"wgrad": "stacked"}] * (backend == "gpu"):
-        with jcc.options(engines=engines):
-            found = jax.device_get(jax.jit(step)(*inputs))
-        for i, (x, dy) in enumerate(zip(inputs[0], inputs[3])):
-            EXAMPLE.compare([a[i] for a in found], EXAMPLE.expected(x, *inputs[1:3], dy), dy)
+    found = jax.device_get(jax.jit(step)(*inputs))
+    for i, (x, dy) in enumerate(zip(inputs[0], inputs[3])):
+        EXAMPLE.compare([a[i] for a in found], EXAMPLE.expected(x, *inputs[1:3], dy), dy)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workspace", [2**24, 2**20], ids=["one_round", "overlapping_rounds"])
+def test_the_engine_that_other_gpus_use_for_per_example_gradients(workspace):
+    problem = json.loads(problems_of("per_example")[0])
+    problem |= {"engine": "stacked", "workspace": workspace}
+    text = json.dumps(problem)
+    shapes, (dw_shape,) = native().buffer_shapes(text)
+    operands = [normal(i, *shape, dtype="bfloat16") for i, shape in enumerate(shapes)]
+    results = [
+        jax.ShapeDtypeStruct((1, *dw_shape), "bfloat16"),
+        jax.ShapeDtypeStruct((1, workspace), "uint8"),
+    ]
+    dw, _ = jax.ffi.ffi_call(TARGETS["wgrad"], results)(*(a[None] for a in operands), problem=text)
+    assert_close(dw[0], reference.solve(problem, operands)[0], "bfloat16")

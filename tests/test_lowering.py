@@ -156,6 +156,21 @@ def test_version_1_attributes_are_read():
 
 
 @pytest.mark.parametrize(
+    ("fields", "inputs", "outputs"),
+    [
+        ({"op": "wgrad", "copies": 2}, "xy", [[2, 3, 3, 64, 32]]),
+        ({"op": "backward"}, "yxw", [[4, 16, 16, 64], [3, 3, 64, 32]]),
+        ({"op": "backward", "transposed": True}, "xyw", [[4, 16, 16, 32], [3, 3, 64, 32]]),
+    ],
+)
+def test_version_1_attributes_of_the_gradients_are_read(fields, inputs, outputs):
+    bare = {"activation": "identity", "bias": False, "features": 32, "taps_major": True}
+    shapes = {"x": [4, 16, 16, 64], "y": [4, 16, 16, 32], "w": [3, 3, 64, 32]}
+    text = json.dumps(json.loads(VERSION_1) | bare | fields)
+    assert native().buffer_shapes(text) == ([shapes[role] for role in inputs], outputs)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"version": 2}, "format version 2"),

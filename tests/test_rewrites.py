@@ -13,22 +13,37 @@ from .support.platforms import cuda_calls, cuda_text, problems_in
 # TF32 problems get the rewrites too. Through the stand-in they are exact, so any slip shows.
 FAST = {"precision": "default"}
 HALF = {"dtype": "bfloat16"}
+CUDNN = {"implementation": "cudnn"}  # For layers that would be left in their shape for hopper.cu.
 
-# A layer, the pass that is rewritten, and what cuDNN is then given.
+# A layer, the pass that is rewritten, and what the engines are then given.
 REWRITTEN = {
-    "fold": (Case((2, 6, 16, 8), (3, 3), 8, **FAST), "fprop", {"channels": 16, "x_size": [6, 8]}),
+    "fold": (
+        Case((2, 6, 16, 8), (3, 3), 8, **FAST, **CUDNN),
+        "fprop",
+        {"channels": 16, "x_size": [6, 8]},
+    ),
+    "fill_slab": (
+        Case((2, 6, 16, 8), (3, 3), 8, **FAST),
+        "fprop",
+        {"channels": 32, "x_size": [6, 4]},
+    ),
     "fold_odd_width": (Case((2, 5, 19, 6), (3, 5), 5, **FAST), "wgrad", {"features": 40}),
     "fold_y_alone": (
-        Case((2, 5, 12, 32), (3, 3), 32, **FAST),
+        Case((2, 5, 12, 32), (3, 3), 32, **FAST, **CUDNN),
         "fprop",
         {"channels": 32, "features": 64, "window": [3, 4], "strides": [1, 2]},
     ),
-    "fold_thin_y": (Case((2, 5, 32, 64), (3, 3), 3, **HALF), "wgrad", {"features": 24}),
+    "fold_thin_y": (Case((2, 5, 32, 64), (3, 3), 3, **HALF, **CUDNN), "wgrad", {"features": 24}),
     "fold_x_alone": (Case((2, 6, 8, 32), (3, 3), 128, 2, **FAST), "wgrad", {"strides": [2, 1]}),
     "whole_tiles": (
-        Case((2, 13, 32, 3), (7, 7), 64, 2, **HALF),
+        Case((2, 13, 32, 3), (7, 7), 64, 2, **HALF, **CUDNN),
         "dgrad",
         {"channels": 64, "features": 256, "window": [4, 2]},
+    ),
+    "stem_unfolded": (
+        Case((2, 13, 32, 3), (7, 7), 64, 2, **HALF),
+        "backward",
+        {"channels": 16, "features": 64, "window": [4, 4]},
     ),
     "band": (Case((16, 20, 50, 2), (19, 31), 2, groups=2, **HALF), "fprop", {"window": [19, 1]}),
     "band_long_rows": (
@@ -36,7 +51,7 @@ REWRITTEN = {
         "dgrad",
         {"window": [19, 2], "isolated_groups": True},
     ),
-    "fold_3d": (Case((1, 3, 4, 9, 16), (3, 3, 3), 16, **FAST), "dgrad", {"channels": 32}),
+    "fold_3d": (Case((1, 3, 4, 9, 16), (3, 3, 3), 16, **FAST, **CUDNN), "dgrad", {"channels": 32}),
     "fold_strided": (Case((2, 41, 5), (2,), 6, 3, **FAST), "fprop", {"channels": 20}),
     "pad_channels": (
         Case((2, 5, 5, 34), (3, 3), 69, **FAST),
