@@ -39,10 +39,21 @@ def _padding(spec: Spec) -> list[tuple[int, int]]:
     return [((total + 1) // 2,) * 2 for total in totals]
 
 
+def _as_one_row(spec: Spec) -> Spec:
+    """There is no channels_last for 1D, and PyTorch is faster with it on an image of height 1."""
+    if len(spec["kernel"]) > 1:
+        return spec
+    images = {key: [spec[key][0], 1, *spec[key][1:]] for key in ("x", "y")}
+    return spec | images | {"kernel": [1, *spec["kernel"]], "padding": [(0, 0), *_padding(spec)]}
+
+
 def _layer(spec: Spec) -> Callable[..., Any]:
     rank, pairs = len(spec["kernel"]), _padding(spec)
-    keywords = {key: spec[key] for key in ("stride", "dilation", "groups")}
-    keywords["padding"] = [min(pair) for pair in pairs]
+    keywords = {
+        key: [spec[key] if size > 1 else 1 for size in spec["x"][1:-1]]
+        for key in ("stride", "dilation")
+    }
+    keywords |= {"groups": spec["groups"], "padding": [min(pair) for pair in pairs]}
     extra = [p - min(pair) for pair in reversed(pairs) for p in pair]
     if spec["transpose"]:
         keywords["output_padding"] = [
@@ -61,8 +72,7 @@ def _layer(spec: Spec) -> Callable[..., Any]:
 def _inputs(spec: Spec) -> list[Any]:
     def channels_last(*shape: int) -> Any:
         values = torch.randn(shape, device="cuda", dtype=getattr(torch, spec["dtype"]))
-        # There is no channels_last for 1D, where PyTorch is faster channel-first.
-        return values.movedim(-1, 1) if len(shape) > 3 else values.movedim(-1, 1).contiguous()
+        return values.movedim(-1, 1)
 
     channels, features, groups = spec["x"][-1], spec["features"], spec["groups"]
     outer, inner = (channels, features) if spec["transpose"] else (features, channels)
@@ -97,6 +107,7 @@ def prepare(spec: Spec, which: str) -> None:
     torch.backends.cudnn.benchmark = True
     torch._dynamo.config.recompile_limit = 256
     torch._inductor.config.compile_threads = 1
+    spec = _as_one_row(spec)
     step = _steps[spec["name"], which] = _step(spec, which)
     step(*_inputs(spec))
     torch.cuda.synchronize()
@@ -104,7 +115,7 @@ def prepare(spec: Spec, which: str) -> None:
 
 
 def load(spec: Spec, which: str, sets: int) -> None:
-    step, inputs = _steps[spec["name"], which], [_inputs(spec) for _ in range(sets)]
+    step, inputs = _steps[spec["name"], which], [_inputs(_as_one_row(spec)) for _ in range(sets)]
     step(*inputs[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

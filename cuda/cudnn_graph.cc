@@ -54,6 +54,16 @@ class Graph : public fe::graph::Graph {
 
   fe::error_t check_config(int index) { return plans.check_support_at_index(index); }
 
+  // The other configurations are let go, as they would stay in memory with the plan.
+  void build_only(int index) {
+    check(build_plan_at_index(index));
+    decltype(plans) kept;
+    kept.execution_plans = {plans.execution_plans[index]};
+    kept.behavior_notes = {plans.behavior_notes[index]};
+    kept.candidate = 0;
+    plans = std::move(kept);
+  }
+
   std::string tag(int index) const {
     std::string text;
     check(get_plan_name_at_index(index, text));
@@ -260,7 +270,7 @@ std::unique_ptr<Engine> build_cudnn_plan(Device& device, const Problem& problem,
   if (config.index >= graph->get_execution_plan_count() || graph->tag(config.index) != config.tag) {
     throw std::runtime_error("cuDNN no longer offers it");
   }
-  check(graph->build_plan_at_index(config.index));
+  graph->build_only(config.index);
   return std::make_unique<CudnnPlan>(device, problem, std::move(graph));
 }
 

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kRowsInFlight = 4;
-constexpr int kSumColumns = 8;
+constexpr int kSumBlocks = 512;
 constexpr int kTransposeTile = 32;
 
 Kernel row_kernel(Device& device, const Problem& problem, int vector, const char* name) {
@@ -18,7 +18,6 @@ Kernel row_kernel(Device& device, const Problem& problem, int vector, const char
 Kernel helper_kernel(Device& device, Dtype dtype, const char* name) {
   KernelSource source = KernelSource("helpers.cu", dtype)
                             .constant("THREADS", kThreads)
-                            .constant("SUM_COLUMNS", kSumColumns)
                             .constant("TILE", kTransposeTile);
   return Module::shared(device, source).kernel(name);
 }
@@ -99,8 +98,11 @@ PartialSums::PartialSums(Device& device, Dtype dtype)
 
 void PartialSums::run(CUstream stream, CUdeviceptr partials, int64_t matrices, int64_t rows,
                       int64_t width, int64_t split, CUdeviceptr head, CUdeviceptr tail) const {
-  kernel_.launch(stream, matrices * ceil_div(width, kSumColumns), kThreads, partials, int(rows),
-                 int(width), int(split), head, tail);
+  // Longer runs of a row read faster, while there are blocks enough to fill the GPU.
+  int columns = 8;
+  while (columns < kThreads / 2 && matrices * (width / (2 * columns)) >= kSumBlocks) columns *= 2;
+  kernel_.launch(stream, matrices * ceil_div(width, columns), kThreads, partials, int(rows),
+                 int(width), columns, int(split), head, tail);
 }
 
 Transpose::Transpose(Device& device, Dtype dtype)

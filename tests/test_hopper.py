@@ -134,7 +134,7 @@ def test_many_per_example_gradients_are_one_call_without_copies_of_the_data(back
 @pytest.mark.gpu
 @pytest.mark.parametrize("workspace", [2**24, 2**20], ids=["one_round", "overlapping_rounds"])
 def test_the_engine_that_other_gpus_use_for_per_example_gradients(workspace):
-    problem = json.loads(problems_of("per_example")[0])
+    problem = json.loads(problems_of("per_example")[-1])
     problem |= {"engine": "stacked", "workspace": workspace}
     text = json.dumps(problem)
     shapes, (dw_shape,) = native().buffer_shapes(text)

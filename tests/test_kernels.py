@@ -73,7 +73,7 @@ def test_the_kernels_for_any_shape_compile(file, dtype):
     source = f"""
         #define ELEMENT {dtype}
         #define ACTIVATION gelu_activation
-        constexpr int THREADS = 256, ROWS_IN_FLIGHT = 4, VECTOR = 2, SUM_COLUMNS = 8, TILE = 32;
+        constexpr int THREADS = 256, ROWS_IN_FLIGHT = 4, VECTOR = 2, TILE = 32;
         #include "{file}"
     """
     assert native().compile(source, 80).startswith(b"\x7fELF")

@@ -59,7 +59,7 @@ def test_every_dtype_has_a_cudnn_engine(case):
 
 def test_groups_of_48_channels_have_a_tensor_core_engine():
     x, w = jnp.ones((64, 28, 28, 192), "bfloat16"), jnp.ones((3, 3, 48, 192), "bfloat16")
-    (row,) = jcc.explain(lambda: jcc.conv_dgrad(x, w, x.shape, groups=4))
+    (row,) = jcc.explain(lambda: jcc.conv_dgrad(x, w, x.shape, groups=4, implementation="cudnn"))
     assert re.match(r"cudnn:eng[1-9]", row.engine)
 
 

@@ -1,27 +1,34 @@
-// Small kernels that finish or prepare another's work. Constants: THREADS, SUM_COLUMNS, TILE.
+// Small kernels that finish or prepare another's work. Constants: THREADS, TILE.
 #include "elements.cuh"
 
-// Column sums of (rows, width) matrices, in an order that depends only on the shape.
+// Column sums of (rows, width) matrices, in an order that depends only on the shape. A block takes
+// `columns` of them, which divides THREADS.
 extern "C" __global__ __launch_bounds__(THREADS) void sum_partials(const Real* partials, int rows,
-                                                                   int width, int split,
-                                                                   Element* head, Element* tail) {
-  constexpr int SLOTS = THREADS / SUM_COLUMNS;
-  int column_blocks = (width + SUM_COLUMNS - 1) / SUM_COLUMNS;
+                                                                   int width, int columns,
+                                                                   int split, Element* head,
+                                                                   Element* tail) {
+  int slots = THREADS / columns, column_blocks = (width + columns - 1) / columns;
   int64 matrix = blockIdx.x / column_blocks;
-  int column = blockIdx.x % column_blocks * SUM_COLUMNS + threadIdx.x % SUM_COLUMNS;
+  int column = blockIdx.x % column_blocks * columns + threadIdx.x % columns;
   Real total = 0;
-  if (column < width) {
-#pragma unroll 8
-    for (int row = threadIdx.x / SUM_COLUMNS; row < rows; row += SLOTS) {
-      total += partials[(matrix * rows + row) * width + column];
+  // Loads are issued a batch at a time, since their latency is most of this kernel's time.
+  constexpr int BATCH = 8;
+  for (int first = threadIdx.x / columns; first < rows && column < width; first += BATCH * slots) {
+    Real values[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      int row = first + i * slots;
+      values[i] = row < rows ? partials[(matrix * rows + row) * width + column] : 0;
     }
+#pragma unroll
+    for (Real value : values) total += value;
   }
   __shared__ Real shared[THREADS];
   shared[threadIdx.x] = total;
   __syncthreads();
-  if (threadIdx.x >= SUM_COLUMNS || column >= width) return;
-#pragma unroll
-  for (int slot = 1; slot < SLOTS; ++slot) total += shared[slot * SUM_COLUMNS + threadIdx.x];
+  if (threadIdx.x >= columns || column >= width) return;
+#pragma unroll 8
+  for (int slot = 1; slot < slots; ++slot) total += shared[slot * columns + threadIdx.x];
   store_one(column < split ? head + matrix * split + column : tail + (column - split), total);
 }
 
