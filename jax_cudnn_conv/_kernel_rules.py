@@ -46,9 +46,13 @@ def _most_thin_products(problem: Problem) -> int:
     if problem.large and problem.dtype.itemsize == 2 and g.rank == 2 and whole_slabs:
         if steps == {(1, 1)} and last.x % problem.vector == last.y % problem.vector == 0:
             return _FEW_THIN_PRODUCTS
-        if steps == {(2, 1)} and g.channels < g.features:
+        if steps == {(2, 1)} and g.channels < g.features and not _forces_stencil(problem):
             return _STRIDED_THIN_PRODUCTS
     return _MAX_THIN_PRODUCTS
+
+
+def _forces_stencil(problem: Problem) -> bool:
+    return any(name.startswith("stencil") for _, name in problem.options.engines)
 
 
 def _hopper_can_take(problem: Problem) -> bool:
@@ -56,6 +60,7 @@ def _hopper_can_take(problem: Problem) -> bool:
     return (
         problem.implementation is None
         and problem.large
+        and not _forces_stencil(problem)
         and (problem.dtype.itemsize == 2 or (problem.tensor_cores and problem.op != "wgrad"))
         and not (suits_stencil(problem) or (g.groups > 1 and g.depthwise))
         and (g.groups == 1 or g.group_channels % 16 == g.group_features % 16 == 0)

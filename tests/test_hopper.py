@@ -38,6 +38,7 @@ AWKWARD = {
     "grouped": half((2, 9, 10, 64), (3, 3), 64, groups=16, activation="relu"),
     "groups_of_48": half((1, 9, 10, 96), (3, 3), 32, groups=2),
     "stem": half((2, 23, 21, 3), (7, 7), 64, 2, activation="relu"),
+    "image_out": half((2, 9, 8, 64), (4, 4), 3, 2, transposed=True, activation="tanh"),
     "rgb_out": half((2, 9, 16, 64), (3, 3), 3),
     "folded": half((2, 9, 32, 8), (3, 3), 16),
     "upsampling": half((2, 9, 10, 128), (2, 2), 64, 2, transposed=True, activation="identity"),
@@ -120,6 +121,18 @@ def test_every_configuration_on_the_gpu(name):
 def test_layer(backend, case):
     with jcc.options(autotune=False):
         case.check()
+
+
+def test_a_forced_stencil_engine_keeps_the_calls_that_it_can_run():
+    dense, strided = AWKWARD["square"], half((2, 16, 16, 3), (4, 4), 64, 2)
+
+    def backward_channels(case):
+        problems = map(json.loads, problems_in(cuda_text(case.step, *case.inputs())))
+        return [p["channels"] for p in problems if p["op"] == "backward"]
+
+    assert (backward_channels(dense), backward_channels(strided)) == ([64], [16])
+    with jcc.options(engines={"backward": "stencil:any"}):
+        assert (backward_channels(dense), backward_channels(strided)) == ([], [3])
 
 
 def test_many_per_example_gradients_are_one_call_without_copies_of_the_data(backend):
