@@ -17,6 +17,12 @@ namespace fe = cudnn_frontend;
 using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 using Mode = fe::PointwiseMode_t;
 
+constexpr std::pair<CudnnList, const char*> kLists[] = {
+    {CudnnList::kHeuristicA, "heuristic A"},
+    {CudnnList::kOneGroup, "heuristic A for one group"},
+    {CudnnList::kFallback, "fallback list"},
+    {CudnnList::kHeuristicB, "heuristic B"}};
+
 void check(fe::error_t status) {
   if (status.is_bad()) throw std::runtime_error(status.get_message());
 }
@@ -39,8 +45,13 @@ class Graph : public fe::graph::Graph {
     describe();
     check(validate());
     check(build_operation_graph(handle));
-    constexpr std::array kModes = {fe::HeurMode_t::A, fe::HeurMode_t::B, fe::HeurMode_t::FALLBACK};
-    check(create_execution_plans({kModes[static_cast<int>(list)]}));
+    if (list == CudnnList::kOneGroup) {
+      borrow_configs_of_one_group(handle);
+    } else {
+      check(create_execution_plans({list == CudnnList::kHeuristicA ? fe::HeurMode_t::A
+                                    : list == CudnnList::kFallback ? fe::HeurMode_t::FALLBACK
+                                                                   : fe::HeurMode_t::B}));
+    }
 
     // FFT and Winograd lose accuracy and spread a NaN over whole tiles.
     using Note = fe::NumericalNote_t;
@@ -76,6 +87,22 @@ class Graph : public fe::graph::Graph {
   }
 
  private:
+  void borrow_configs_of_one_group(cudnnHandle_t handle) {
+    Problem part = problem_;
+    part.channels /= part.groups, part.features /= part.groups, part.groups = 1;
+    Graph lender(part);
+    lender.find_configs(handle, CudnnList::kHeuristicA);
+    for (int i = 0; i < lender.get_execution_plan_count(); ++i) {
+      int64_t engine;
+      std::unordered_map<fe::KnobType_t, int64_t> knobs;
+      check(lender.get_engine_and_knobs_at_index(i, engine, knobs));
+      // An engine that takes no groups fails before it joins the list.
+      int64_t listed = get_execution_plan_count();
+      fe::error_t status = create_execution_plan(engine, knobs);
+      if (get_execution_plan_count() > listed) check(status);
+    }
+  }
+
   // cuDNN has no 1D convolution, and its 2D engines are better than its 3D ones.
   std::vector<int64_t> per_axis(std::function<int64_t(const Axis&)> field) const {
     const Axis& depth = problem_.axes[0];
@@ -232,14 +259,19 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
   CompileSlot slot;
   CudnnHandles::Loan handle(device);
   std::string family = problem.has_epilogue() ? "cudnn_fused" : "cudnn";
+  std::string prefix = family + ":";
+  std::string forced =
+      problem.engine.rfind(prefix, 0) == 0 ? problem.engine.substr(prefix.size()) : "";
   std::vector<CudnnConfig> configs;
   std::set<std::string> seen;
-  for (auto list : {CudnnList::kHeuristicA, CudnnList::kHeuristicB, CudnnList::kFallback}) {
+  for (auto [list, label] : kLists) {
+    if (list == CudnnList::kOneGroup && problem.groups == 1) continue;
+    if (list == CudnnList::kHeuristicB && (forced.empty() || seen.count(forced))) continue;
     Graph graph(problem);
     try {
       graph.find_configs(handle, list);
     } catch (const std::exception& error) {
-      rejections.push_back(family + " list " + "ABF"[static_cast<int>(list)] + ": " + error.what());
+      rejections.push_back(family + " " + label + ": " + error.what());
       continue;
     }
     for (int i = 0; i < graph.get_execution_plan_count(); ++i) {
@@ -252,7 +284,7 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
         // The frontend says only this much of an engine that its notes bar.
         bool barred = status.get_message() == "Deselecting execution plan";
         rejections.push_back(
-            family + ":" + tag + ": " +
+            prefix + tag + ": " +
             (barred ? "less accurate or less deterministic than asked for" : status.get_message()));
       }
     }

@@ -8,8 +8,10 @@ namespace jcc {
 // Whether a plan's tensors are channel-first, as cuDNN's float64 engines want them.
 inline bool runs_channel_first(const Problem& problem) { return problem.dtype == Dtype::kFloat64; }
 
-// cuDNN's lists of configurations. For some problems its first heuristic offers nothing usable.
-enum class CudnnList { kHeuristicA, kHeuristicB, kFallback };
+// Where configurations come from. For many grouped problems heuristic A offers nothing fast, though
+// what it offers for a single group runs them all. Heuristic B crashes on some problems in cuDNN
+// 9.19, so it is asked only for a forced engine that no other list has.
+enum class CudnnList { kHeuristicA, kOneGroup, kFallback, kHeuristicB };
 
 struct CudnnConfig {
   std::string tag;  // The engine and its knobs, as "eng7_k2=1".

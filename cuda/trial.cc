@@ -92,9 +92,8 @@ void Trial::poison_outputs() {
   JCC_DRIVER(cuMemsetD8Async, buffers_[kWorkspace], 0xff, problem_.workspace, stream_);
 }
 
-double Trial::time(const Engine& engine, int repeats) {
-  // The events are part of the graph, so that a busy host cannot add to the time.
-  Owned<CUgraph> graph(JCC_FUNCTION(kDriver, cuGraphDestroy));
+// The events are part of the graph, so that a busy host cannot add to the time.
+void Trial::capture(const Engine& engine, int repeats, Owned<CUgraph>& graph) {
   JCC_DRIVER(cuStreamBeginCapture, stream_, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
   try {
     JCC_DRIVER(cuEventRecordWithFlags, start_, stream_, CU_EVENT_RECORD_EXTERNAL);
@@ -105,6 +104,17 @@ double Trial::time(const Engine& engine, int repeats) {
     throw;
   }
   JCC_DRIVER(cuStreamEndCapture, stream_, graph.address());
+}
+
+double Trial::time(const Engine& engine, int repeats) {
+  Owned<CUgraph> graph(JCC_FUNCTION(kDriver, cuGraphDestroy));
+  try {
+    capture(engine, repeats, graph);
+  } catch (const std::runtime_error&) {
+    // Another thread that synchronises the device spoils a capture, through no fault of the engine.
+    if (graph) throw;
+    capture(engine, repeats, graph);
+  }
   Owned<CUgraphExec> executable(JCC_FUNCTION(kDriver, cuGraphExecDestroy));
   JCC_DRIVER(cuGraphInstantiateWithFlags, executable.address(), graph, 0);
 

@@ -34,6 +34,7 @@ class Trial {
   void fill(const Operand& input, int64_t first = 0, int64_t nan_period = 0);
   bool handles_nan_in(const Engine& engine, const Operand& input, int64_t channel);
   void poison_outputs();
+  void capture(const Engine& engine, int repeats, Owned<CUgraph>& graph);
   int64_t samples(const Operand& output) const;
   Values read_outputs();
   Values outputs_of(const Engine& engine);

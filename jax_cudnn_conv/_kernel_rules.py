@@ -8,10 +8,8 @@ from ._problem import Problem
 
 _MAX_THIN = 4
 # Beyond this many products for each element of the wide side, tensor cores win even on a rewrite
-# that is mostly zeros: the first if that is a free reshape, the second if it is space-to-depth in
-# front of hopper.cu, and the third always.
+# that is mostly zeros: from the first if that rewrite is cheap, and always from the second.
 _FEW_THIN_PRODUCTS = 18
-_STRIDED_THIN_PRODUCTS = 32
 _MAX_THIN_PRODUCTS = 48
 _MAX_ONE_PASS_TAPS = 49
 _MAX_RECOMPUTED_TAPS = 8
@@ -36,19 +34,19 @@ def suits_stencil(problem: Problem) -> bool:
         return False
     if wide <= _MAX_THIN or not problem.tensor_cores:
         return True
-    return thin * g.taps <= _most_thin_products(problem)
+    return thin * g.taps <= (_FEW_THIN_PRODUCTS if _widens_cheaply(problem) else _MAX_THIN_PRODUCTS)
 
 
-def _most_thin_products(problem: Problem) -> int:
+def _widens_cheaply(problem: Problem) -> bool:
+    """By a fold that is a free reshape, or by space-to-depth on the thin side."""
     g = problem.geometry
     last, steps = g.axes[-1], {(axis.stride, axis.dilation) for axis in g.axes}
     whole_slabs = max(g.channels, g.features) % 32 == 0
-    if problem.large and problem.dtype.itemsize == 2 and g.rank == 2 and whole_slabs:
-        if steps == {(1, 1)} and last.x % problem.vector == last.y % problem.vector == 0:
-            return _FEW_THIN_PRODUCTS
-        if steps == {(2, 1)} and g.channels < g.features and not _forces_stencil(problem):
-            return _STRIDED_THIN_PRODUCTS
-    return _MAX_THIN_PRODUCTS
+    if not (problem.large and problem.dtype.itemsize == 2 and g.rank == 2 and whole_slabs):
+        return False
+    if steps == {(2, 1)}:
+        return g.channels < g.features and not _forces_stencil(problem)
+    return steps == {(1, 1)} and last.x % problem.vector == last.y % problem.vector == 0
 
 
 def _forces_stencil(problem: Problem) -> bool:

@@ -8,8 +8,9 @@ import faulthandler
 import multiprocessing
 import os
 import sys
+import threading
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import nullcontext
 
@@ -111,8 +112,12 @@ def run(seed):
             transformation(case)
     except Exception as error:
         error.add_note(f"{transformation.__name__} of {case}")
-        error.add_note(f"To reproduce: python -m tests.fuzz --first {seed} --count 1")
+        error.add_note(_command(seed))
         raise
+
+
+def _command(seed):
+    return f"To reproduce: python -m tests.fuzz --first {seed} --count 1"
 
 
 def _failure(seed):
@@ -127,6 +132,27 @@ def _failure(seed):
     return None
 
 
+def failures(seeds, jobs, attempt=_failure):
+    """Yields None or a report for each seed. Each job has a process, so a crash has a seed."""
+    own = threading.local()
+
+    def in_process(seed):
+        if not hasattr(own, "process"):
+            own.process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            return own.process.submit(attempt, seed).result()
+        except BrokenProcessPool:
+            del own.process
+            return f"The process crashed.\n{_command(seed)}\n"
+
+    threads = ThreadPoolExecutor(jobs)
+    try:
+        for done in as_completed([threads.submit(in_process, seed) for seed in seeds]):
+            yield done.result()
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -134,20 +160,13 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="processes, which share the GPU")
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    failed = 0
-    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        seeds = range(args.first, args.first + args.count)
-        done = 0
-        try:
-            for done, failure in enumerate(pool.map(_failure, seeds), 1):
-                if failure:
-                    failed += 1
-                    print(failure, flush=True)
-                if done % 100 == 0 or done == args.count:
-                    print(f"{done - failed} passed, {failed} failed", flush=True)
-        except BrokenProcessPool:
-            print(f"A process crashed. To try again: python -m tests.fuzz --first {seeds[done]}")
-            return 1
+    failed, seeds = 0, range(args.first, args.first + args.count)
+    for done, failure in enumerate(failures(seeds, args.jobs), 1):
+        if failure:
+            failed += 1
+            print(failure, flush=True)
+        if done % 100 == 0 or done == args.count:
+            print(f"{done - failed} passed, {failed} failed", flush=True)
     return 1 if failed else 0
 
 
