@@ -5,7 +5,8 @@ import pytest
 from . import fuzz
 
 
-@pytest.mark.parametrize("seed", range(96))
+# The last two crash cuDNN 9.19's heuristic B.
+@pytest.mark.parametrize("seed", [*range(96), 342, 455])
 def test_random_case(backend, seed):
     fuzz.run(seed)
 
