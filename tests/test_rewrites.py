@@ -97,7 +97,8 @@ def test_rewrite(backend, case, op, expected):
         problem = next(problem for problem in problems if problem["op"] == op)
         assert {key: problem[key] for key in expected} == expected
         judged = case if backend == "gpu" else case.but(precision="highest")
-        judged.compare(jax.jit(case.step)(*inputs), case.expected(*inputs), inputs[3])
+        run = case.but(implementation=None) if backend == "lax" else case
+        judged.compare(jax.jit(run.step)(*inputs), case.expected(*inputs), inputs[3])
 
 
 @pytest.mark.parametrize(

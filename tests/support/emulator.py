@@ -57,15 +57,21 @@ def _split_sums(partials, shapes):
     return [part.reshape(shape) for part, shape in zip(sums, shapes)]
 
 
+def _by_role(problem, operands):
+    """The images that are multiplied, then the saved result, the weights and the bias."""
+    images = list(operands)
+    bias = images.pop() if problem.get("bias") else None
+    saved = images.pop(1) if len(images) == 4 else None
+    weights = None if problem["op"] == "wgrad" else images.pop()
+    return images, saved, weights, bias
+
+
 def run_stencil(text, kernel, operands):
     """The call's results from one configuration of `native().stencil_kernels`."""
     p = json.loads(text)
     op, dtype = p["op"], jnp.dtype(p["dtype"])
     shapes = native().buffer_shapes(text)[1]
-    operands = list(operands)
-    bias = operands.pop() if p.get("bias") else None
-    saved = operands.pop(1) if len(operands) == 4 else None
-    weights = None if op == "wgrad" else operands.pop()
+    operands, saved, weights, bias = _by_role(p, operands)
     if op == "wgrad" and kernel["transposed"]:
         operands.reverse()
     source, partner = [*operands, None][:2]
@@ -94,10 +100,7 @@ def run_hopper(text, kernel, operands):
     p = json.loads(text)
     op, dtype = p["op"], jnp.dtype(p["dtype"])
     shapes = native().buffer_shapes(text)[1]
-    operands = list(operands)
-    bias = operands.pop() if p.get("bias") else None
-    saved = operands.pop(1) if len(operands) == 4 else None
-    weights = None if op == "wgrad" else operands.pop()
+    operands, saved, weights, bias = _by_role(p, operands)
     if op == "backward" and not kernel["writes"]:
         shapes[0] = operands[0].shape
     dy = operands[0]
