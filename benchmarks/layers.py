@@ -42,6 +42,7 @@ class TorchWorkers:
         context = multiprocessing.get_context("spawn")
         pools = [ProcessPoolExecutor(1, context) for _ in range(min(count, len(layers)))]
         self._pool = {layer.name: pools[i % len(pools)] for i, layer in enumerate(layers)}
+        self.configured = [pool.submit(_in_torch, "configure") for pool in pools]
         self._spec = {layer.name: asdict(layer) | {"y": layer.types()[3].shape} for layer in layers}
 
     def has(self, layer: Layer) -> bool:
@@ -164,7 +165,8 @@ def run(
         list(pool.map(lambda layer: tune(layer, steps, noise), layers))
     if with_torch:
         progress(f"compiling {len(with_torch)} layers in PyTorch")
-        for pending in [torch.prepare(layer, which) for layer in with_torch for which in PASSES]:
+        prepared = [torch.prepare(layer, which) for layer in with_torch for which in PASSES]
+        for pending in torch.configured + prepared:
             pending.result()
 
     progress("timing")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
 import jax
@@ -80,46 +81,47 @@ class Comparison:
         )
 
 
+def _batches(names: list[str], size: int) -> list[list[str]]:
+    return [names[first : first + size] for first in range(0, len(names), size)]
+
+
+def _side_by_side(group: Mapping[str, Mapping[str, Contender]]) -> Iterator[Comparison]:
+    def first_calls(role: str) -> list[tuple[float, int]]:
+        with ThreadPoolExecutor(len(group)) as pool:
+            return list(pool.map(lambda roles: roles[role].first_call(), group.values()))
+
+    for (name, roles), cold, warm, lax in zip(group.items(), *map(first_calls, _ROLES)):
+        yield Comparison(
+            name,
+            {"cold": cold[0], "warm": warm[0], "lax": lax[0]},
+            {"ours": warm[1], "lax": lax[1]},
+            roles["warm"],
+            roles["lax"],
+        )
+        for contender in roles.values():
+            contender.close()
+
+
 def comparisons(builders: Mapping[str, Builder], jobs: int = 1) -> Iterator[Comparison]:
     """Makes the first calls of `jobs` builders side by side, one role at a time.
 
-    The next ones' processes start meanwhile, and are idle again before anything is yielded.
+    Processes start about one for each core at a time, and never while anything is timed.
     """
-    with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(jobs) as pool:
-
-        def start(names: list[str]) -> dict[tuple[str, str], Contender]:
-            return {
-                (name, role): Contender(builders[name], contender, f"{root}/{name}")
+    at_once = jobs * ceil((os.cpu_count() or 1) / len(_ROLES) / jobs)
+    with tempfile.TemporaryDirectory() as root:
+        for names in _batches(list(builders), at_once):
+            started = {
+                name: {
+                    role: Contender(builders[name], contender, f"{root}/{name}")
+                    for role, contender in _ROLES.items()
+                }
                 for name in names
-                for role, contender in _ROLES.items()
             }
-
-        def wait_for(processes: dict[tuple[str, str], Contender]) -> None:
-            for contender in processes.values():
-                contender.ready.result()
-
-        waiting = list(builders)
-        coming = start(waiting[:jobs])
-        while waiting:
-            names, waiting, group = waiting[:jobs], waiting[jobs:], coming
-            wait_for(group)
-            coming, first = start(waiting[:jobs]), {}
-            for role in _ROLES:
-                calls = pool.map(Contender.first_call, [group[name, role] for name in names])
-                first[role] = dict(zip(names, calls))
-                for name in names if role == "cold" else ():
-                    group[name, role].close()
-            wait_for(coming)
-            for name in names:
-                yield Comparison(
-                    name,
-                    {role: first[role][name][0] for role in _ROLES},
-                    {"ours": first["warm"][name][1], "lax": first["lax"][name][1]},
-                    group[name, "warm"],
-                    group[name, "lax"],
-                )
-            for contender in group.values():
-                contender.close()
+            for roles in started.values():
+                for contender in roles.values():
+                    contender.ready.result()
+            for group in _batches(names, jobs):
+                yield from _side_by_side({name: started[name] for name in group})
 
 
 def host_noise(shape: tuple[int, ...], dtype: Any, seed: int, scale: float = 1) -> np.ndarray:

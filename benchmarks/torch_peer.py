@@ -3,6 +3,7 @@
 These functions run in worker processes, so that layers compile side by side.
 """
 
+import importlib
 import time
 from collections.abc import Callable
 from functools import partial
@@ -103,10 +104,15 @@ def _step(spec: Spec, which: str) -> Callable[..., Any]:
     return train
 
 
-def prepare(spec: Spec, which: str) -> None:
+def configure() -> None:
+    """Leaves the GPU alone, so the slow imports can happen while JAX tunes."""
+    importlib.import_module("torch._inductor.compile_fx")
     torch.backends.cudnn.benchmark = True
     torch._dynamo.config.recompile_limit = 256
     torch._inductor.config.compile_threads = 1
+
+
+def prepare(spec: Spec, which: str) -> None:
     spec = _as_one_row(spec)
     step = _steps[spec["name"], which] = _step(spec, which)
     step(*_inputs(spec))

@@ -8,9 +8,21 @@
 namespace jcc {
 namespace {
 
-// How far down the heuristic's list the tuner goes.
-constexpr int kTimedPrecompiled = 24;
-int timed_compiled() { return std::clamp(usable_cores(), 3, 8); }
+// How far down the heuristic's list the tuner goes, for plans that run a compiler and for others.
+struct Quota {
+  int compiled, precompiled;
+};
+
+// Compiling cuDNN's plans can be most of a model's first step, so unlikely winners get few tries.
+Quota timed_quota(Device& device, const Problem& problem, Rejections& rejections) {
+  auto has_stride = [](const Axis& axis) { return axis.stride > 1; };
+  bool strided = std::any_of(problem.axes.begin(), problem.axes.end(), has_stride);
+  // With a stride, cuDNN often beats hopper.cu even where that is expected to win.
+  if (!strided && !kHopperFamily.candidates(device, problem, rejections).empty()) return {0, 6};
+  // The plans of a strided dgrad compile largely one at a time, however many cores there are.
+  if (strided && problem.op == Op::kDgrad) return {2, 24};
+  return {std::clamp(usable_cores(), 3, 8), 24};
+}
 
 // An operand that cuDNN takes with two of its axes exchanged, as a copy in the workspace.
 struct Transposed {
@@ -100,7 +112,7 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
     return {};
   }
   std::vector<Candidate> list;
-  int compiled = timed_compiled(), precompiled = kTimedPrecompiled;
+  auto [compiled, precompiled] = timed_quota(device, problem, rejections);
   for (const CudnnConfig& config : cudnn_configs(device, inner, rejections)) {
     bool timed =
         config.list != CudnnList::kFallback && (config.compiles ? compiled : precompiled)-- > 0;

@@ -17,11 +17,17 @@ namespace fe = cudnn_frontend;
 using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 using Mode = fe::PointwiseMode_t;
 
-constexpr std::pair<CudnnList, const char*> kLists[] = {
-    {CudnnList::kHeuristicA, "heuristic A"},
-    {CudnnList::kOneGroup, "heuristic A for one group"},
-    {CudnnList::kFallback, "fallback list"},
-    {CudnnList::kHeuristicB, "heuristic B"}};
+struct List {
+  CudnnList id;
+  const char* label;
+  fe::HeurMode_t mode;
+};
+
+// In the order of CudnnList.
+constexpr List kLists[] = {{CudnnList::kHeuristicA, "heuristic A", fe::HeurMode_t::A},
+                           {CudnnList::kOneGroup, "heuristic A for one group", fe::HeurMode_t::A},
+                           {CudnnList::kFallback, "fallback list", fe::HeurMode_t::FALLBACK},
+                           {CudnnList::kHeuristicB, "heuristic B", fe::HeurMode_t::B}};
 
 void check(fe::error_t status) {
   if (status.is_bad()) throw std::runtime_error(status.get_message());
@@ -48,9 +54,7 @@ class Graph : public fe::graph::Graph {
     if (list == CudnnList::kOneGroup) {
       borrow_configs_of_one_group(handle);
     } else {
-      check(create_execution_plans({list == CudnnList::kHeuristicA ? fe::HeurMode_t::A
-                                    : list == CudnnList::kFallback ? fe::HeurMode_t::FALLBACK
-                                                                   : fe::HeurMode_t::B}));
+      check(create_execution_plans({kLists[static_cast<int>(list)].mode}));
     }
 
     // FFT and Winograd lose accuracy and spread a NaN over whole tiles.
@@ -261,10 +265,10 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
   std::string family = problem.has_epilogue() ? "cudnn_fused" : "cudnn";
   std::string prefix = family + ":";
   std::string forced =
-      problem.engine.rfind(prefix, 0) == 0 ? problem.engine.substr(prefix.size()) : "";
+      starts_with(problem.engine, prefix) ? problem.engine.substr(prefix.size()) : "";
   std::vector<CudnnConfig> configs;
   std::set<std::string> seen;
-  for (auto [list, label] : kLists) {
+  for (auto [list, label, mode] : kLists) {
     if (list == CudnnList::kOneGroup && problem.groups == 1) continue;
     if (list == CudnnList::kHeuristicB && (forced.empty() || seen.count(forced))) continue;
     Graph graph(problem);

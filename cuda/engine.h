@@ -40,6 +40,10 @@ struct Candidate {
   std::function<std::unique_ptr<Engine>()> build;  // Throws the reason if it cannot.
 };
 
+inline bool starts_with(const std::string& text, const std::string& prefix) {
+  return text.compare(0, prefix.size(), prefix) == 0;
+}
+
 // "engine: why it was not used", for the error when nothing works.
 using Rejections = std::vector<std::string>;
 

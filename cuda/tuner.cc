@@ -25,10 +25,6 @@ const std::array kFamilies = {&kStencilFamily, &kHopperFamily,     &kSeparateFam
 constexpr int kTunerRevision = 2;
 constexpr size_t kFallbacksAtOnce = 4;
 
-bool starts_with(const std::string& text, const std::string& prefix) {
-  return text.compare(0, prefix.size(), prefix) == 0;
-}
-
 std::vector<Candidate> all_candidates(Device& device, const Problem& problem,
                                       Rejections& rejections) {
   std::vector<Candidate> all;

@@ -12,7 +12,12 @@ from jax_cudnn_conv._runtime import TARGETS, native
 from .support import reference
 from .support.cases import Case, as_if_large, assert_close, normal
 from .support.emulator import run_hopper
-from .support.platforms import cuda_calls, cuda_text, problems_in
+from .support.platforms import (
+    assert_every_configuration_is_right,
+    cuda_calls,
+    cuda_text,
+    problems_in,
+)
 
 
 def half(*arguments, **keywords):
@@ -112,9 +117,7 @@ def test_each_kind_of_configuration_on_the_emulator(name):
 @every_layer
 def test_every_configuration_on_the_gpu(name):
     for problem in problems_of(name):
-        findings = native().survey(problem, "hopper")
-        assert len(findings) == len(native().hopper_kernels(problem))
-        assert [(engine, fault) for engine, _, fault in findings if fault] == [], problem
+        assert_every_configuration_is_right(problem, "hopper")
 
 
 @pytest.mark.parametrize("case", AWKWARD.values(), ids=AWKWARD)

@@ -9,7 +9,7 @@ from jax_cudnn_conv._runtime import native
 from .support import reference
 from .support.cases import DTYPES, Case, assert_close, normal
 from .support.emulator import run_stencil
-from .support.platforms import cuda_text, problems_in
+from .support.platforms import assert_every_configuration_is_right, cuda_text, problems_in
 
 HALF = {"dtype": "bfloat16"}
 AWKWARD = {
@@ -98,9 +98,7 @@ def test_best_and_last_configuration_on_the_emulator(case):
 @every_layer
 def test_every_configuration_on_the_gpu(case):
     for problem in problems_of(case):
-        findings = native().survey(problem, "stencil")
-        assert len(findings) == len(native().stencil_kernels(problem))
-        assert [(name, fault) for name, _, fault in findings if fault] == [], problem
+        assert_every_configuration_is_right(problem, "stencil")
 
 
 @every_layer

@@ -12,7 +12,7 @@ import pytest
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._runtime import TARGETS, native
 
-from .support.cases import Case
+from .support.cases import Case, as_if_large
 from .support.platforms import ROOT, cuda_text, finish, problems_in, run_python, start_python
 from .test_lowering import DENSE, DEPTHWISE, VERSION_1
 
@@ -95,6 +95,18 @@ def test_an_engine_of_each_family_can_be_forced(case, op, families):
             case.check()
             rows = rows_of(case)
         assert op not in rows if name == "separate" else rows[op].engine == name
+
+
+def test_an_engine_that_the_tuner_does_not_time_can_be_forced():
+    case = Case((3, 19, 21, 64), (3, 3), 64, dtype="bfloat16")
+    with as_if_large():
+        fprop = problems_in(cuda_text(case.step, *case.inputs()))[0]
+        tried = {name for name, *_ in native().survey(fprop, "cudnn:")}
+        offered = (name for name in engines_for(case, "fprop") if name.startswith("cudnn:"))
+        name = next(name for name in offered if name not in tried)
+        with jcc.options(engines={"fprop": name}):
+            case.check()
+            assert rows_of(case)["fprop"].engine == name
 
 
 def test_when_no_engine_works_the_error_gives_the_problem_and_the_reasons():

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import jax
 
+from jax_cudnn_conv._runtime import native
+
 ON_GPU = jax.default_backend() == "gpu"
 ROOT = Path(__file__).parents[2]
 
@@ -31,6 +33,12 @@ def calls_in(text):
 
 def cuda_calls(fn, *args):
     return calls_in(cuda_text(fn, *args))
+
+
+def assert_every_configuration_is_right(problem, family):
+    findings = native().survey(problem, family)
+    assert len(findings) == len(getattr(native(), f"{family}_kernels")(problem))
+    assert [(engine, fault) for engine, _, fault in findings if fault] == [], problem
 
 
 def start_python(code, **environment):
