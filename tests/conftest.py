@@ -33,13 +33,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    report = yield
-    if report.skipped and item.config.getoption("--require-gpu"):
+def failing_a_skip(report, config):
+    if report.skipped and config.getoption("--require-gpu"):
         report.outcome = "failed"
         report.longrepr = f"skipped under --require-gpu: {report.longrepr[-1]}"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return failing_a_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return failing_a_skip((yield), collector.config)
 
 
 @pytest.fixture(scope="module", params=["gpu"] if ON_GPU else ["lax", "stand_in"])

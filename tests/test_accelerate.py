@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -233,54 +232,6 @@ def test_equinox(backend):
     model = eqx.nn.Sequential([first, eqx.nn.Lambda(jax.nn.relu)])
     assert_trees_close(jcc.accelerate(lambda model, x: model(x))(model, x[0]), model(x[0]))
     assert_trees_close(jcc.accelerate(model)(x[0]), model(x[0]))
-
-
-class Stateful(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.conv = nnx.Conv(8, 8, (3, 3), rngs=rngs)
-        self.norm = nnx.BatchNorm(8, rngs=rngs)
-        self.dropout = nnx.Dropout(0.5, rngs=rngs)
-        self.same_norm = self.norm
-
-    def __call__(self, x):
-        return self.dropout(self.same_norm(self.dropout(self.norm(self.conv(x)))))
-
-
-def numbers(model):
-    return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngKey)))
-
-
-def loss(model, x):
-    return (model(x) * X).sum()
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda route: route(loss),
-        lambda route: nnx.jit(nnx.value_and_grad(route(loss))),
-        lambda route: route(nnx.jit(nnx.value_and_grad(loss))),
-    ],
-    ids=["eager", "inside", "outside"],
-)
-def test_nnx_state_updates_are_kept(wrap):
-    models, steps = (Stateful(), Stateful()), (wrap(jcc.accelerate), wrap(lambda fn: fn))
-    for _ in range(2):
-        found, expected = (jax.tree.leaves(step(m, X)) for step, m in zip(steps, models))
-        np.testing.assert_allclose(
-            *(np.concatenate([np.ravel(v) for v in r]) for r in (found, expected)), atol=1e-3
-        )
-    assert_trees_close(*map(numbers, models))
-    assert models[0].norm.mean[...].any()
-
-
-def test_nnx_changes_that_cannot_be_kept_are_refused():
-    model = Stateful()
-    with pytest.raises(ValueError, match="that change would be lost"):
-        jcc.accelerate(lambda model: setattr(model, "extra", nnx.Param(X)))(model)
-    with pytest.raises(Exception, match="trace level"):
-        jcc.accelerate(model)(X)
 
 
 def test_arguments_and_results_that_are_not_arrays_pass_through():

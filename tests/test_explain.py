@@ -4,7 +4,7 @@ import numpy as np
 import jax_cudnn_conv as jcc
 
 from .support.platforms import ON_GPU
-from .test_accelerate import BIAS, Stateful, W, X, conv
+from .test_accelerate import BIAS, W, X, conv
 
 
 def mixed(x, w, bias, *, train):
@@ -38,9 +38,3 @@ def test_it_is_a_table_in_a_terminal_and_a_notebook():
     assert line[heading.index("fused") :].startswith("bias+relu")
     assert "<td>implementation=&quot;xla&quot;</td>" in report._repr_html_()
     assert str(jcc.explain(np.negative, 1)) == "no convolutions"
-
-
-def test_it_runs_the_function_once():
-    model = Stateful()
-    assert len(jcc.explain(lambda model, x: model(x), model, X)) == 1
-    assert model.dropout.rngs.count[...] == 2

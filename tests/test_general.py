@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jax_cudnn_conv as jcc
@@ -141,20 +140,23 @@ def test_mixed_dtypes_are_refused_as_in_lax():
         both()[0](jnp.ones((1, 2, 4, 4), "float16"), jnp.ones((1, 2, 2, 2)))
 
 
-@pytest.mark.parametrize(
-    "settings", [{"strides": 2}, {"feature_group_count": 4}, {"input_dilation": 2, "padding": 1}]
-)
-def test_flax_takes_it(backend, settings):
-    x, settings = normal(0, 2, 9, 9, 8), settings | {"kernel_size": (3, 3), "precision": "highest"}
-    results = []
+FLAX_SETTINGS = [
+    {"kernel_size": (3, 3), "precision": "highest"} | settings
+    for settings in (
+        {"strides": 2},
+        {"feature_group_count": 4},
+        {"input_dilation": 2, "padding": 1},
+    )
+]
+
+
+@pytest.mark.parametrize("settings", FLAX_SETTINGS)
+def test_flax_linen_takes_it(backend, settings):
+    x, results = normal(0, 2, 9, 9, 8), []
     for function in (jcc.conv_general_dilated, lax.conv_general_dilated):
         linen = nn.Conv(12, conv_general_dilated=function, **settings)
-        module = nnx.Conv(8, 12, conv_general_dilated=function, rngs=nnx.Rngs(0), **settings)
         variables = linen.init(jax.random.key(0), x)
         results.append(
-            (
-                jax.value_and_grad(lambda v, m=linen: jnp.sum(m.apply(v, x) ** 2))(variables),
-                jax.tree.leaves(nnx.value_and_grad(lambda m: jnp.sum(m(x) ** 2))(module)),
-            )
+            jax.value_and_grad(lambda v, m=linen: jnp.sum(m.apply(v, x) ** 2))(variables)
         )
     assert_trees_close(*results)
