@@ -15,8 +15,10 @@ from .support.platforms import cuda_calls, cuda_text
 X, W, BIAS = normal(0, 4, 7, 6, 8), normal(1, 3, 3, 8, 8, scale=0.1), normal(2, 8)
 KEY = jax.random.key(0)
 
+pytestmark = pytest.mark.usefixtures("exact")
 
-@pytest.fixture(autouse=True)
+
+@pytest.fixture
 def exact():
     with jax.default_matmul_precision("highest"), jcc.options(autotune=False):
         yield

@@ -46,6 +46,7 @@ def loss(model, x):
     ],
     ids=["eager", "inside", "outside"],
 )
+@pytest.mark.usefixtures("exact")
 def test_state_updates_are_kept(wrap):
     models, steps = (Stateful(), Stateful()), (wrap(jcc.accelerate), wrap(lambda fn: fn))
     for _ in range(2):
@@ -57,6 +58,7 @@ def test_state_updates_are_kept(wrap):
     assert models[0].norm.mean[...].any()
 
 
+@pytest.mark.usefixtures("exact")
 def test_changes_that_cannot_be_kept_are_refused():
     model = Stateful()
     with pytest.raises(ValueError, match="that change would be lost"):
