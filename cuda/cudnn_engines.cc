@@ -15,8 +15,7 @@ struct Quota {
 
 // Compiling cuDNN's plans can be most of a model's first step, so unlikely winners get few tries.
 Quota timed_quota(Device& device, const Problem& problem, Rejections& rejections) {
-  auto has_stride = [](const Axis& axis) { return axis.stride > 1; };
-  bool strided = std::any_of(problem.axes.begin(), problem.axes.end(), has_stride);
+  bool strided = problem.strided();
   // With a stride, cuDNN often beats hopper.cu even where that is expected to win.
   if (!strided && !kHopperFamily.candidates(device, problem, rejections).empty()) return {0, 6};
   // The plans of a strided dgrad compile largely one at a time, however many cores there are.

@@ -243,8 +243,7 @@ std::vector<HopperConfig> hopper_configs(const Problem& p, int64_t multiprocesso
   std::vector<HopperConfig> configs;
   if (p.taps_major) configs = best_of(p, true, {!p.transposed}, count, multiprocessors);
   // Without the weights there is room for more: wgrad forms dz, and dgrad follows.
-  auto strided = [](const Axis& a) { return a.stride > 1; };
-  bool strided_dy = p.transposed && std::any_of(p.axes.begin(), p.axes.end(), strided);
+  bool strided_dy = p.transposed && p.strided();
   if ((p.has_activation() || p.bias_grad) && !strided_dy) {
     for (const HopperConfig& config : best_of(p, false, {p.transposed}, 1, multiprocessors))
       configs.push_back(config);

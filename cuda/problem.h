@@ -65,6 +65,7 @@ struct Problem {
 
   int64_t item_size() const;
   int64_t taps() const;
+  bool strided() const { return axes[0].stride > 1 || axes[1].stride > 1 || axes[2].stride > 1; }
   bool has_activation() const { return activation != "identity"; }
   bool has_epilogue() const { return bias || has_activation(); }
   bool depthwise() const { return groups == channels; }
