@@ -20,14 +20,17 @@ using Mode = fe::PointwiseMode_t;
 struct List {
   CudnnList id;
   const char* label;
-  fe::HeurMode_t mode;
 };
 
-// In the order of CudnnList.
-constexpr List kLists[] = {{CudnnList::kHeuristicA, "heuristic A", fe::HeurMode_t::A},
-                           {CudnnList::kOneGroup, "heuristic A for one group", fe::HeurMode_t::A},
-                           {CudnnList::kFallback, "fallback list", fe::HeurMode_t::FALLBACK},
-                           {CudnnList::kHeuristicB, "heuristic B", fe::HeurMode_t::B}};
+constexpr List kLists[] = {{CudnnList::kHeuristicA, "heuristic A"},
+                           {CudnnList::kOneGroup, "heuristic A for one group"},
+                           {CudnnList::kFallback, "fallback list"},
+                           {CudnnList::kHeuristicB, "heuristic B"}};
+
+fe::HeurMode_t heuristic_mode(CudnnList list) {
+  if (list == CudnnList::kFallback) return fe::HeurMode_t::FALLBACK;
+  return list == CudnnList::kHeuristicB ? fe::HeurMode_t::B : fe::HeurMode_t::A;
+}
 
 void check(fe::error_t status) {
   if (status.is_bad()) throw std::runtime_error(status.get_message());
@@ -54,7 +57,7 @@ class Graph : public fe::graph::Graph {
     if (list == CudnnList::kOneGroup) {
       borrow_configs_of_one_group(handle);
     } else {
-      check(create_execution_plans({kLists[static_cast<int>(list)].mode}));
+      check(create_execution_plans({heuristic_mode(list)}));
     }
 
     // FFT and Winograd lose accuracy and spread a NaN over whole tiles.
@@ -223,7 +226,8 @@ class Graph : public fe::graph::Graph {
 class CudnnPlan : public Engine {
  public:
   CudnnPlan(Device& device, const Problem& problem, std::unique_ptr<Graph> graph)
-      : handles_(CudnnHandles::of(device)), graph_(std::move(graph)) {
+      : device_(device), graph_(std::move(graph)) {
+    device.has_cudnn_plans = true;
     check(graph_->get_workspace_size(workspace_));
     for (const auto& operands : {problem.inputs(), problem.outputs()}) {
       for (const Operand& operand : operands) roles_.push_back(operand.role);
@@ -234,9 +238,9 @@ class CudnnPlan : public Engine {
   void run(CUstream stream, const Buffers& buffers) const override {
     std::array<void*, kRoleCount> by_uid;
     for (size_t i = 0; i < roles_.size(); ++i) by_uid[i] = pointer(buffers[roles_[i]]);
-    handles_.launch(stream, [&](cudnnHandle_t handle) {
-      check(graph_->execute(handle, by_uid.data(), roles_.size(), pointer(buffers[kWorkspace])));
-    });
+    cudnnHandle_t handle = CudnnHandles::launching_on(device_, stream);
+    std::lock_guard lock(running_);
+    check(graph_->execute(handle, by_uid.data(), roles_.size(), pointer(buffers[kWorkspace])));
   }
 
   int64_t workspace() const override { return workspace_; }
@@ -250,7 +254,8 @@ class CudnnPlan : public Engine {
  private:
   static void* pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
 
-  CudnnHandles& handles_;
+  Device& device_;
+  mutable std::mutex running_;  // No two threads may run a plan at once.
   std::unique_ptr<Graph> graph_;
   std::vector<Role> roles_;
   int64_t workspace_ = 0;
@@ -268,7 +273,7 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
       starts_with(problem.engine, prefix) ? problem.engine.substr(prefix.size()) : "";
   std::vector<CudnnConfig> configs;
   std::set<std::string> seen;
-  for (auto [list, label, mode] : kLists) {
+  for (auto [list, label] : kLists) {
     if (list == CudnnList::kOneGroup && problem.groups == 1) continue;
     if (list == CudnnList::kHeuristicB && (forced.empty() || seen.count(forced))) continue;
     Graph graph(problem);

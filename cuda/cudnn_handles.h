@@ -18,46 +18,65 @@ class CudnnHandles {
     return all.try_emplace(&device).first->second;
   }
 
-  CudnnHandles() : launcher_(create()) {}
+  // cuDNN asks that the first handle be made alone.
+  CudnnHandles() { spare_[kBuilding] = {create()}; }
 
-  // Launches share one handle, made up front because making one cannot be captured. Its lock also
-  // keeps a plan from being run by two threads at once.
-  template <typename Launch>
-  void launch(CUstream stream, Launch launch) {
-    std::lock_guard lock(launching_);
-    check(JCC_FUNCTION(kCudnn, cudnnSetStream)(launcher_, stream), "cudnnSetStream");
-    launch(launcher_);
-  }
+  // Kept apart, since a handle that has launched still names a stream of XLA's.
+  enum Use { kBuilding, kLaunching };
 
-  // A handle to build plans with. It outlives the loan, since those plans may refer to it.
+  // The handle outlives the loan, since plans built with it may refer to it.
   class Loan {
    public:
-    explicit Loan(Device& device) : owner_(of(device)) {
+    explicit Loan(Device& device, Use use = kBuilding)
+        : owner_(of(device)), spare_(owner_.spare_[use]) {
       std::unique_lock lock(owner_.lending_);
-      if (owner_.spare_.empty()) {
+      if (spare_.empty()) {
         lock.unlock();
         handle_ = create();
       } else {
-        handle_ = owner_.spare_.back();
-        owner_.spare_.pop_back();
+        handle_ = spare_.back();
+        spare_.pop_back();
       }
     }
     ~Loan() {
       std::lock_guard lock(owner_.lending_);
-      owner_.spare_.push_back(handle_);
+      spare_.push_back(handle_);
     }
     Loan(const Loan&) = delete;
     operator cudnnHandle_t() const { return handle_; }
 
    private:
     CudnnHandles& owner_;
+    std::vector<cudnnHandle_t>& spare_;
     cudnnHandle_t handle_;
   };
 
+  static cudnnHandle_t launching_on(Device& device, CUstream stream) {
+    cudnnHandle_t handle = of_this_thread(device);
+    check(JCC_FUNCTION(kCudnn, cudnnSetStream)(handle, stream), "cudnnSetStream");
+    return handle;
+  }
+
+  // Call it before a capture, which making a handle would spoil.
+  static void prepare_thread(Device& device) {
+    if (!device.has_cudnn_plans) return;
+    DeviceScope scope(device);
+    of_this_thread(device);
+  }
+
  private:
+  // A handle's own events and streams stay in a capture until that ends, and the driver crashes if
+  // another thread uses them meanwhile. So a lock around each launch would not do.
+  static cudnnHandle_t of_this_thread(Device& device) {
+    thread_local std::map<Device*, Loan> loans;
+    return loans.try_emplace(&device, device, kLaunching).first->second;
+  }
+
   static void check(cudnnStatus_t status, const std::string& call) {
     if (status == CUDNN_STATUS_SUCCESS) return;
-    throw std::runtime_error(call + ": " + JCC_FUNCTION(kCudnn, cudnnGetErrorString)(status));
+    std::string message = call + ": " + JCC_FUNCTION(kCudnn, cudnnGetErrorString)(status);
+    if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED) throw OutOfMemory(message);
+    throw std::runtime_error(message);
   }
 
   static cudnnHandle_t create() {
@@ -67,9 +86,8 @@ class CudnnHandles {
     return handle;
   }
 
-  cudnnHandle_t launcher_;
-  std::vector<cudnnHandle_t> spare_;
-  std::mutex launching_, lending_;
+  std::vector<cudnnHandle_t> spare_[2];  // By use.
+  std::mutex lending_;
 };
 
 }  // namespace jcc

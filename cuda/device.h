@@ -1,6 +1,7 @@
 // One GPU, and owners for what the driver hands out on it.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <string>
 
@@ -17,6 +18,7 @@ struct Device {
   int multiprocessors;
   std::mutex timing;      // Held while engines are timed, so that trials do not disturb each other.
   CUstream trial_stream;  // Never destroyed: a cuDNN handle keeps the last stream that it ran on.
+  std::atomic<bool> has_cudnn_plans = false;
 
   static Device& of(CUcontext context);
   static Device& of(CUstream stream);

@@ -1,5 +1,6 @@
 #include "handlers.h"
 
+#include "cudnn_handles.h"
 #include "plans.h"
 
 namespace jcc {
@@ -106,7 +107,11 @@ ffi::Error prepare(ffi::RemainingArgs, ffi::RemainingRets, std::string_view prob
 // Runs on every execution, before any capture.
 ffi::Error initialize(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets,
                       std::string_view problem) {
-  return guarded([&] { plan_for(Device::of(stream), problem); });
+  return guarded([&] {
+    Device& device = Device::of(stream);
+    plan_for(device, problem);
+    CudnnHandles::prepare_thread(device);
+  });
 }
 
 ffi::Error execute(CUstream stream, ffi::RemainingArgs args, ffi::RemainingRets results,

@@ -1,5 +1,6 @@
 #include "trial.h"
 
+#include <chrono>
 #include <cmath>
 
 #include "direct_engine.h"
@@ -13,6 +14,9 @@ constexpr int64_t kMaxSamples = 1 << 17;
 constexpr int64_t kMinSamples = 64;
 // Bounds the products that the reference works through.
 constexpr int64_t kReferenceTerms = int64_t{1} << 27;
+constexpr int kMaxLaps = 6;
+constexpr double kHeadStartPerRun = 50;  // Microseconds: about what queuing a run takes at most.
+constexpr double kLongLap = 10000;       // Microseconds: one lap this long is enough.
 
 const Module& trial_module(Device& device, const Problem& problem) {
   return Module::shared(device, KernelSource("trial.cu", problem.dtype));
@@ -92,42 +96,31 @@ void Trial::poison_outputs() {
   JCC_DRIVER(cuMemsetD8Async, buffers_[kWorkspace], 0xff, problem_.workspace, stream_);
 }
 
-// The events are part of the graph, so that a busy host cannot add to the time.
-void Trial::capture(const Engine& engine, int repeats, Owned<CUgraph>& graph) {
-  JCC_DRIVER(cuStreamBeginCapture, stream_, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
-  try {
-    JCC_DRIVER(cuEventRecordWithFlags, start_, stream_, CU_EVENT_RECORD_EXTERNAL);
-    for (int i = 0; i < repeats; ++i) engine.run(stream_, buffers_);
-    JCC_DRIVER(cuEventRecordWithFlags, stop_, stream_, CU_EVENT_RECORD_EXTERNAL);
-  } catch (...) {
-    JCC_FUNCTION(kDriver, cuStreamEndCapture)(stream_, graph.address());
-    throw;
-  }
-  JCC_DRIVER(cuStreamEndCapture, stream_, graph.address());
+// The stream waits while the runs are queued, so that a busy host does not add to their time.
+// A CUDA graph would do that too, but another thread's device-wide sync crashes its capture.
+Trial::Lap Trial::lap(const Engine& engine, int repeats, double head_start) {
+  auto began = std::chrono::steady_clock::now();
+  module_.kernel("idle").launch(stream_, 1, 1, uint64_t(1000 * head_start));
+  JCC_DRIVER(cuEventRecord, start_, stream_);
+  for (int i = 0; i < repeats; ++i) engine.run(stream_, buffers_);
+  JCC_DRIVER(cuEventRecord, stop_, stream_);
+  std::chrono::duration<double, std::micro> queuing = std::chrono::steady_clock::now() - began;
+  JCC_DRIVER(cuStreamSynchronize, stream_);
+  float milliseconds;
+  JCC_DRIVER(cuEventElapsedTime, &milliseconds, start_, stop_);
+  return {1000.0 * milliseconds, queuing.count()};
 }
 
 double Trial::time(const Engine& engine, int repeats) {
-  Owned<CUgraph> graph(JCC_FUNCTION(kDriver, cuGraphDestroy));
-  try {
-    capture(engine, repeats, graph);
-  } catch (const std::runtime_error&) {
-    // Another thread that synchronises the device spoils a capture, through no fault of the engine.
-    if (graph) throw;
-    capture(engine, repeats, graph);
+  double best = INFINITY, head_start = kHeadStartPerRun * (repeats + 2);
+  for (int laps = 0, fair = 0; laps < kMaxLaps && fair < (best < kLongLap ? 2 : 1); ++laps) {
+    auto [running, queuing] = lap(engine, repeats, head_start);
+    best = std::min(best, running);
+    // A lap is too long by no more than the host was late.
+    if (queuing - head_start < 0.01 * running) ++fair;
+    head_start = 2 * std::min(head_start, queuing);
   }
-  Owned<CUgraphExec> executable(JCC_FUNCTION(kDriver, cuGraphExecDestroy));
-  JCC_DRIVER(cuGraphInstantiateWithFlags, executable.address(), graph, 0);
-
-  auto milliseconds = [&] {
-    JCC_DRIVER(cuGraphLaunch, executable, stream_);
-    JCC_DRIVER(cuStreamSynchronize, stream_);
-    float elapsed;
-    JCC_DRIVER(cuEventElapsedTime, &elapsed, start_, stop_);
-    return elapsed;
-  };
-  float best = milliseconds();
-  if (best < 10) best = std::min(best, milliseconds());
-  return 1000.0 * best / repeats;
+  return best / repeats;
 }
 
 int64_t Trial::samples(const Operand& output) const {

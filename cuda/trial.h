@@ -20,7 +20,7 @@ class Trial {
   Trial(Device& device, const Problem& problem);
   ~Trial();
 
-  // Microseconds a run, inside a CUDA graph as XLA runs it. Throws if it cannot be captured.
+  // Microseconds a run on the device.
   double time(const Engine& engine, int repeats);
   // Compares outputs, poisoned beforehand, with an independent engine's: all of a small problem's
   // and a sample of a large one's.
@@ -28,13 +28,16 @@ class Trial {
 
  private:
   using Values = std::vector<std::vector<double>>;  // By output.
+  struct Lap {
+    double running, queuing;  // Microseconds on the device and on the host.
+  };
 
   CUdeviceptr allocate(int64_t bytes);
   // From element `first` on, with a NaN every `nan_period` elements unless that is 0.
   void fill(const Operand& input, int64_t first = 0, int64_t nan_period = 0);
   bool handles_nan_in(const Engine& engine, const Operand& input, int64_t channel);
   void poison_outputs();
-  void capture(const Engine& engine, int repeats, Owned<CUgraph>& graph);
+  Lap lap(const Engine& engine, int repeats, double head_start);
   int64_t samples(const Operand& output) const;
   Values read_outputs();
   Values outputs_of(const Engine& engine);

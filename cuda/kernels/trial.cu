@@ -1,4 +1,4 @@
-// Fills the tuner's private buffers and reads samples of them back.
+// Fills the tuner's private buffers, reads samples of them back and delays its timed runs.
 #include "sampling.cuh"
 
 // Uniform in (-scale, scale), with NaN at the multiples of `nan_period` unless that is 0.
@@ -15,4 +15,16 @@ extern "C" __global__ void fill(Element* to, int64 count, int seed, float scale,
 extern "C" __global__ void gather(const Element* from, double* to, int64 count, int64 samples) {
   int64 i = int64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i < samples) to[i] = load_one(from + sample_position(i, samples, count));
+}
+
+__device__ int64 clock_nanoseconds() {
+  int64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// Unsigned, so that it also ends if the clock is set back.
+extern "C" __global__ void idle(unsigned long long nanoseconds) {
+  int64 start = clock_nanoseconds();
+  while ((unsigned long long)(clock_nanoseconds() - start) < nanoseconds) __nanosleep(200);
 }
