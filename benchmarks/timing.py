@@ -12,7 +12,7 @@ import jax.numpy as jnp
 # Runs something this many times and returns the seconds that it took.
 Timer = Callable[[int], float]
 
-_ROUNDS = 7
+_ROUNDS = 8  # Even, so that both directions of `interleaved` count alike.
 _SAMPLE_SECONDS = 0.01
 
 
@@ -41,12 +41,16 @@ def interleaved(timers: Mapping[str, Timer]) -> dict[str, float]:
     """Median microseconds a call, warm, with the contenders taking turns.
 
     Starting the device and waiting for it can take a millisecond, so a sample is the time that
-    further calls add to a single one.
+    further calls add to a single one. What the GPU ran just before moves a time by some percent,
+    so the ring of contenders changes direction every round.
     """
     plans = {name: _enough_calls(timer) for name, timer in timers.items()}
     samples: dict[str, list[float]] = {name: [] for name in timers}
+    order = list(timers)
     for turn in range(_ROUNDS):
-        for name, (calls, rounds) in plans.items():
+        order[1:] = reversed(order[1:])
+        for name in order:
+            calls, rounds = plans[name]
             if turn < rounds:
                 samples[name].append((timers[name](1 + calls) - timers[name](1)) / calls * 1e6)
     return {name: median(values) for name, values in samples.items()}
