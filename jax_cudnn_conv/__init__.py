@@ -7,10 +7,10 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ._accelerate import accelerate
+from ._api.general import conv_general_dilated
+from ._api.ops import bias_grad, conv, conv_bias_sigmoid, conv_dgrad, conv_transpose, conv_wgrad
 from ._explain import explain
-from ._general import conv_general_dilated
-from ._ops import bias_grad, conv, conv_bias_sigmoid, conv_dgrad, conv_transpose, conv_wgrad
-from ._options import options
+from ._model.options import options
 
 __all__ = [
     "accelerate",

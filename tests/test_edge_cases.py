@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv import _slicing
+from jax_cudnn_conv._lowering import slicing
 
 from .support.cases import Case, assert_close, normal
 from .support.platforms import cuda_calls
@@ -122,14 +122,14 @@ def test_eight_threads_share_a_function(backend):
     ],
 )
 def test_tensors_above_the_size_limit_are_split(backend, monkeypatch, case):
-    monkeypatch.setattr(_slicing, "MAX_BYTES", 2400)
+    monkeypatch.setattr(slicing, "MAX_BYTES", 2400)
     jax.clear_caches()
     case.check()
     jax.clear_caches()
 
 
 def test_copies_above_the_size_limit_are_split(backend, monkeypatch):
-    monkeypatch.setattr(_slicing, "MAX_BYTES", 1000)
+    monkeypatch.setattr(slicing, "MAX_BYTES", 1000)
     case = Case((1, 10, 8), (3,), 8)
     x, w, bias = normal(0, 67, 1, 10, 8), normal(1, 67, 3, 8, 8), normal(2, 67, 8)
     assert cuda_calls(jax.vmap(case.layer), x, w, bias)["fprop"] > 1

@@ -58,12 +58,12 @@ def test_xla_has_no_custom_call():
 
 
 def test_grad_runs_the_custom_vjp_rule(monkeypatch):
-    from jax_cudnn_conv import _layer
+    from jax_cudnn_conv._primitives import layer
 
     assert "custom_vjp" in str(jax.make_jaxpr(DENSE.layer)(*DENSE.inputs()[:3]))
-    rule = _layer.backward
+    rule = layer.backward
     monkeypatch.setattr(
-        _layer, "backward", lambda p, wanted, dy, kept: rule(p, wanted, 0 * dy, kept)
+        layer, "backward", lambda p, wanted, dy, kept: rule(p, wanted, 0 * dy, kept)
     )
     case = Case((1, 7, 5), (2,), 3)
     assert not gradient(case, 0)(*case.inputs()[:3]).any()

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from .._activations import ACTIVATIONS
-from .._general import is_weight_gradient
-from .._geometry import Shape
+from .._api.general import is_weight_gradient
+from .._model.activations import ACTIVATIONS
+from .._model.geometry import Shape
 from .dataflow import INPUT, Dataflow, Formula, formula_of, formula_of_jaxpr
 
 # More than the longest activation has, written out.

@@ -11,10 +11,10 @@ from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun, jaxprs_in_params
 from jax.extend.core.primitives import conv_general_dilated_p
 
-from .. import _arguments as check
-from .. import _general
-from .._options import current_options
-from .._tracing import trace
+from .._api import arguments as check
+from .._api import general
+from .._api.tracing import trace
+from .._model.options import current_options
 from .dataflow import Dataflow
 from .matching import Layer, match_layer
 
@@ -82,7 +82,7 @@ def _is_routable(eqn: JaxprEqn) -> bool:
 
 
 def _reason_for_lax(eqn: JaxprEqn) -> str | None:
-    return _general.reason_for_lax(eqn.invars[0].aval, eqn.invars[1].aval, eqn.params)
+    return general.reason_for_lax(eqn.invars[0].aval, eqn.invars[1].aval, eqn.params)
 
 
 def _nests_convolutions(eqn: JaxprEqn) -> bool:
@@ -123,7 +123,7 @@ def _run_layer(
     layer: Layer, implementation: str | None, lhs: Array, rhs: Array, bias: Array | None = None
 ) -> list[Array]:
     lhs, bias = lhs.reshape(layer.lhs_shape), None if bias is None else bias.ravel()
-    result = _general.run(lhs, rhs, layer.params, bias, layer.activation, implementation)
+    result = general.run(lhs, rhs, layer.params, bias, layer.activation, implementation)
     for view in layer.views:
         result = _bind(view, result)
     return [result]

@@ -10,8 +10,8 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from .. import _epilogue, _gpu_path
-from .._problem import GPU_DTYPES
+from .._lowering import epilogue, gpu_path
+from .._model.problem import GPU_DTYPES
 from . import common
 
 
@@ -29,21 +29,21 @@ def activation_backward(
 
 
 def _in_lax(*operands: Array, implementation: str | None, **params: Any) -> list[Array]:
-    return _epilogue.activation_backward(*operands, **params)
+    return epilogue.activation_backward(*operands, **params)
 
 
 def _on_gpu(
     *operands: Array, implementation: str | None, devices: int, **params: Any
 ) -> list[Array]:
     if implementation == "xla" or operands[0].dtype.name not in GPU_DTYPES:
-        return _epilogue.activation_backward(*operands, **params)
-    return _gpu_path.activation_backward(*operands, devices=devices, **params)
+        return epilogue.activation_backward(*operands, **params)
+    return gpu_path.activation_backward(*operands, devices=devices, **params)
 
 
 def _elsewhere(*operands: Array, implementation: str | None, **params: Any) -> list[Array]:
     if implementation == "cudnn":
         raise ValueError(common.NEEDS_GPU)
-    return _epilogue.activation_backward(*operands, **params)
+    return epilogue.activation_backward(*operands, **params)
 
 
 bias_grad_p = common.new_primitive("bias_grad", on_gpu=_on_gpu, elsewhere=_elsewhere)
@@ -61,10 +61,10 @@ def _transpose(
     cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
     total: Any = cotangents[0] if saved else 0
     if sums:
-        total += jnp.broadcast_to(_epilogue.per_channel(cotangents[-1], dy.aval), dy.aval.shape)
+        total += jnp.broadcast_to(epilogue.per_channel(cotangents[-1], dy.aval), dy.aval.shape)
     if not saved:
         return [total]
-    return [*_epilogue.activation_backward(total, *saved, activation=activation, sums=False), None]
+    return [*epilogue.activation_backward(total, *saved, activation=activation, sums=False), None]
 
 
 def _batch(size: int, operands: Sequence[Array], axes: common.Axes, **params: Any) -> list[Array]:

@@ -12,8 +12,8 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
-from .._custom_call import devices_to_share
-from .._geometry import Shape
+from .._lowering.custom_call import devices_to_share
+from .._model.geometry import Shape
 
 Function = Callable[..., Sequence[Array]]
 Axes = Sequence[int | None]

@@ -11,9 +11,9 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from .. import _gpu_path, _lax_path
-from .._geometry import Role
-from .._problem import Problem
+from .._lowering import gpu_path, lax_path
+from .._model.geometry import Role
+from .._model.problem import Problem
 from . import common
 
 
@@ -30,8 +30,8 @@ def make(problem: Problem, result: Role, operands: dict[Role, Array]) -> Array:
 
 def _on_gpu(*operands: Array, problem: Problem, devices: int) -> list[Array]:
     if problem.lax_reason:
-        return _lax_path.convolve(problem, *operands, widen=False)
-    return _gpu_path.convolve(problem, *operands, devices=devices)
+        return lax_path.convolve(problem, *operands, widen=False)
+    return gpu_path.convolve(problem, *operands, devices=devices)
 
 
 def _elsewhere(*operands: Array, problem: Problem) -> list[Array]:
@@ -41,7 +41,7 @@ def _elsewhere(*operands: Array, problem: Problem) -> list[Array]:
         raise ValueError(
             f"the engine {engine!r} cannot run {problem.op} without an NVIDIA GPU. These can: xla"
         )
-    return _lax_path.convolve(problem, *operands)
+    return lax_path.convolve(problem, *operands)
 
 
 conv_p = common.new_primitive("conv", on_gpu=_on_gpu, elsewhere=_elsewhere)

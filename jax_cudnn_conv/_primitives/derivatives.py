@@ -17,10 +17,10 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from .. import _gpu_path
-from .._activations import ACTIVATIONS, widen
-from .._epilogue import per_channel
-from .._problem import Problem
+from .._lowering import gpu_path
+from .._lowering.epilogue import per_channel
+from .._model.activations import ACTIVATIONS, widen
+from .._model.problem import Problem
 from . import common
 from .activation import activation_backward
 from .convolution import conv_p, convolve, make
@@ -94,9 +94,7 @@ def _backward_on_gpu(
 ) -> list[Array]:
     if wanted[:2] == ("a", "w"):
         named = dict(zip(names, operands))
-        if results := _gpu_path.one_pass_backward(
-            problem, named, "bias" in wanted, devices=devices
-        ):
+        if results := gpu_path.one_pass_backward(problem, named, "bias" in wanted, devices=devices):
             return results
     return _backward_in_parts(*operands, problem=problem, names=names, wanted=wanted)
 

@@ -61,7 +61,7 @@ PROGRAMS = {
     ),
     "copies": (as_if_large, per_example(Case((1, 3, 3, 8), (2, 2), 8, **HALF), 32)),
     "slices": (
-        lambda: mock.patch("jax_cudnn_conv._slicing.MAX_BYTES", 50),
+        lambda: mock.patch("jax_cudnn_conv._lowering.slicing.MAX_BYTES", 50),
         step_of(Case((2, 7, 3), (3,), 3, groups=3, **HALF)),
     ),
 }

@@ -33,7 +33,7 @@ def assert_trees_close(found, expected, kind="float32"):
 
 def as_if_large():
     """Gives small layers the rewrites that only large ones get."""
-    return mock.patch("jax_cudnn_conv._problem.LARGE_PIXELS", 0)
+    return mock.patch("jax_cudnn_conv._model.problem.LARGE_PIXELS", 0)
 
 
 def normal(seed, *shape, dtype="float32", scale=1.0):

@@ -1,0 +1,5 @@
+"""Says how each convolution in a function runs."""
+
+from .rows import explain
+
+__all__ = ["explain"]

@@ -1,0 +1,129 @@
+"""Walks a traced function and makes a row for each step of each convolution."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core.primitives import conv_general_dilated_p
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from .._api import general
+from .._api.tracing import trace
+from .._lowering.custom_call import custom_call_p
+from .._model.problem import Problem, unsupported
+from .._primitives.activation import bias_grad_p
+from .._primitives.common import GPU_FORMS, OTHER_FORMS
+from .._primitives.convolution import conv_p
+from .._runtime import is_nvidia, native
+from .report import Report, Row
+
+_NO_GPU = "not running on an NVIDIA GPU"
+_NOT_ROUTED = "calls lax directly; wrap it in accelerate"
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+    """Runs `fn(*args, **kwargs)` once, compiled, and reports each convolution in it.
+
+    The report prints as a table and iterates as rows. It includes the convolutions left to lax,
+    with the reason. Arguments that are not arrays are passed through as they are.
+    """
+    traced = trace(fn, args, kwargs)
+    compiled = jax.jit(jaxpr_as_fun(traced.jaxpr)).lower(*traced.arrays).compile()
+    traced.finish(jax.block_until_ready(compiled(*traced.arrays)))
+    shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
+    devices = set().union(*(sharding.device_set for sharding in shardings))
+    return Report(tuple(_rows(traced.jaxpr.jaxpr, any(map(is_nvidia, devices)), len(devices))))
+
+
+def _rows(jaxpr: Jaxpr, on_gpu: bool, devices: int) -> Iterator[Row]:
+    for eqn in dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0].eqns:
+        if eqn.primitive is custom_call_p:
+            yield from _engine_rows(eqn.params["problem"])
+        elif eqn.primitive is conv_general_dilated_p:
+            yield _stock_row(eqn)
+        elif eqn.primitive in GPU_FORMS:
+            yield from _primitive_rows(eqn, on_gpu, devices)
+        else:
+            manual = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes", ()))
+            shards = prod(eqn.params["mesh"].shape[axis] for axis in manual)
+            for inner in jaxprs_in_params(eqn.params):
+                yield from _rows(inner, on_gpu, devices // shards)
+
+
+def _types(atoms: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
+
+
+def _primitive_rows(eqn: JaxprEqn, on_gpu: bool, devices: int) -> list[Row]:
+    problem: Problem | None = eqn.params.get("problem")
+    reason = None
+    if eqn.primitive is conv_p and problem:
+        reason = problem.lax_reason or (None if on_gpu else _NO_GPU)
+        reason = reason or ("it is empty" if problem.geometry.empty else None)
+    elif eqn.primitive is bias_grad_p:
+        reason = unsupported(_types(eqn.invars)[0].dtype, 1) or (None if on_gpu else _NO_GPU)
+        reason = 'implementation="xla"' if eqn.params["implementation"] == "xla" else reason
+    if reason:
+        return [_xla_row(eqn, "xla", reason)]
+    form = (
+        partial(GPU_FORMS[eqn.primitive], devices=devices) if on_gpu else OTHER_FORMS[eqn.primitive]
+    )
+    types = _types(eqn.invars)
+    rows = list(_rows(jax.make_jaxpr(partial(form, **eqn.params))(*types).jaxpr, on_gpu, devices))
+    if rows or eqn.primitive is not conv_p:
+        return rows
+    if problem and problem.op == "wgrad" and problem.geometry.copies > 1:
+        return [_xla_row(eqn, "matmul", "faster as a batched matrix product")]
+    return [_xla_row(eqn, "xla", "the window meets only padding")]
+
+
+def _fused(bias: bool, activation: str) -> tuple[str, ...]:
+    return ("bias",) * bias + (activation,) * (activation != "identity")
+
+
+def _xla_row(eqn: JaxprEqn, engine: str, reason: str) -> Row:
+    first = _types(eqn.invars)[0]
+    if eqn.primitive is bias_grad_p:
+        operation, shapes = "bias_grad", [first.shape]
+        fused = _fused(eqn.params["sums"], eqn.params["activation"])
+    else:
+        problem = eqn.params["problem"]
+        operation, shapes = problem.op, [problem.geometry.shape(role) for role in "xwy"]
+        fused = _fused(len(eqn.invars) > 2, problem.activation)
+    unstacked = tuple(shape[shape[0] == 1 :] for shape in shapes)
+    return Row(operation, unstacked, first.dtype.name, "xla", engine, fused, reason=reason)
+
+
+def _stock_row(eqn: JaxprEqn) -> Row:
+    lhs, rhs, out = _types([*eqn.invars, *eqn.outvars])
+    reason = general.reason_for_lax(lhs, rhs, eqn.params)
+    operation = "dgrad" if max(eqn.params["lhs_dilation"], default=1) > 1 else "fprop"
+    if not reason and general.is_weight_gradient(lhs, rhs, eqn.params):
+        operation = "wgrad"
+    shapes = (lhs.shape, rhs.shape, out.shape)
+    return Row(operation, shapes, lhs.dtype.name, "xla", "xla", reason=reason or _NOT_ROUTED)
+
+
+def _engine_rows(problem: str) -> Iterator[Row]:
+    # XLA drops a call whose result turns out not to matter, and then there are no steps.
+    for step, engine, workspace, microseconds in native().steps(problem):
+        p = json.loads(step)
+        y = (p["batch"], *p["y_size"], p["features"])
+        shapes: tuple[tuple[int, ...], ...] = (y,)
+        if p["op"] != "bias_grad":
+            w = (*p["window"], p["channels"] // p["groups"], p["features"])
+            shapes = ((p["batch"], *p["x_size"], p["channels"]), w, y)
+        yield Row(
+            p["op"],
+            shapes,
+            p["dtype"],
+            "cudnn" if engine.startswith("cudnn") else "kernel",
+            engine,
+            _fused(p.get("bias", False) or p.get("bias_grad", False), p["activation"]),
+            workspace,
+            microseconds or None,
+        )

@@ -1,0 +1,1 @@
+"""What the primitives become: rewrites and custom calls on a GPU, and lax elsewhere."""

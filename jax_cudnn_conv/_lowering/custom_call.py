@@ -1,0 +1,92 @@
+"""The XLA custom call. Its operands and results all have a leading axis of independent slices."""
+
+import json
+from collections.abc import Sequence
+from math import gcd, prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from .._model.geometry import Shape
+from .._runtime import FORMAT_VERSION, TARGETS, require_native_on_gpu
+
+_ALIGNMENT = 16
+
+# Bound only while another primitive is lowered, so it needs no transformation rules.
+custom_call_p = Primitive("jax_cudnn_conv_custom_call")
+custom_call_p.multiple_results = True
+
+
+def custom_call(
+    description: dict[str, Any], operands: Sequence[Array], result_shapes: Sequence[Shape]
+) -> list[Array]:
+    """`description` holds the fields of cuda/problem.h; shapes are those of one slice."""
+    slices, dtype = len(operands[0]), operands[0].dtype
+    fields = description | {"version": FORMAT_VERSION, "dtype": dtype.name}
+    if slices > 1:
+        shapes = [*(operand.shape[1:] for operand in operands), *result_shapes]
+        fields["alignment"] = gcd(_ALIGNMENT, *(prod(shape) * dtype.itemsize for shape in shapes))
+    problem = json.dumps(
+        {key: value for key, value in fields.items() if value is not False and value != ""},
+        sort_keys=True,
+        separators=(",", ":"),
+    )
+    *results, _ = custom_call_p.bind(*operands, problem=problem, shapes=tuple(result_shapes))
+    return results
+
+
+@custom_call_p.def_abstract_eval
+def _abstract_eval(*operands: ShapedArray, problem: str, shapes: Sequence[Shape]) -> list[Any]:
+    slices = operands[0].shape[0]
+    workspace = ShapedArray((slices, max(json.loads(problem)["workspace"], 1)), jnp.dtype("uint8"))
+    return [*(ShapedArray((slices, *shape), operands[0].dtype) for shape in shapes), workspace]
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, problem: str, shapes: Any) -> Any:
+    require_native_on_gpu()
+    attributes = {}
+    if devices_to_share(ctx) > 1:
+        attributes = {
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
+            "sdy.sharding_rule": mlir.ir.Attribute.parse(_sharding_rule(ctx)),
+        }
+    lower = jax.ffi.ffi_lowering(TARGETS[json.loads(problem)["op"]], extra_attributes=attributes)
+    return lower(ctx, *operands, problem=problem)
+
+
+mlir.register_lowering(custom_call_p, _lower)
+
+
+def devices_to_share(ctx: mlir.LoweringRuleContext) -> int:
+    """The devices that XLA may spread an operation over: those not already inside `shard_map`."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return prod(n for axis, n in context.mesh.shape.items() if axis not in context.manual_axes)
+    return getattr(context, "num_devices", 1)
+
+
+def _sharding_rule(ctx: mlir.LoweringRuleContext) -> str:
+    """Tells Shardy that the leading axes go together and that no other axis can be split."""
+    sizes = [ctx.avals_in[0].shape[0]]  # type: ignore[attr-defined]
+
+    def factor(index: int) -> str:
+        letters = "ijklmnopqrstuvwxyz"
+        return letters[index] if index < len(letters) else f"z_{index - len(letters) + 1}"
+
+    def mapping(avals: Sequence[Any]) -> str:
+        arrays = []
+        for aval in avals:
+            own = range(len(sizes), len(sizes) + aval.ndim - 1)
+            sizes.extend(aval.shape[1:])
+            arrays.append(f"[{', '.join(map(factor, (0, *own)))}]")
+        return f"({', '.join(arrays)})"
+
+    signature = f"{mapping(ctx.avals_in)}->{mapping(ctx.avals_out)}"
+    factors = ", ".join(f"{factor(i)}={size}" for i, size in enumerate(sizes))
+    whole = ", ".join(map(factor, range(1, len(sizes))))
+    return f"#sdy.op_sharding_rule<{signature} {{{factors}}} need_replication={{{whole}}}, custom>"

@@ -1,0 +1,69 @@
+"""A dilated convolution is an undilated one over each residue of the position by the dilation."""
+
+from math import prod
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..._model.geometry import Axis, Geometry, ceil_div
+from ..._model.problem import Problem
+from ..kernel_rules import suits_hopper, suits_stencil
+from .restatement import Restatement, pad_axes
+
+# By rank, the reach up to which cuDNN's fast engines take a dilated window as it is.
+_FAST_REACH = {1: 128, 2: 128, 3: 16}
+
+
+def undilate(problem: Problem) -> Restatement | None:
+    g = problem.geometry
+    periods = [axis.dilation if axis.stride == 1 else 1 for axis in g.axes]
+    if suits_stencil(problem) or max(periods) == 1:
+        return None
+    too_far = any(axis.reach > _FAST_REACH[g.rank] for axis in g.axes)
+    if g.rank == 1:
+        (axis,) = g.axes
+        free = not any(size % axis.dilation for size in (axis.x, axis.y, axis.pad_low))
+        slow = too_far or (problem.op == "wgrad" and not suits_hopper(problem))
+        return _residues_as_columns(g) if free or slow else None
+    return _residues_as_samples(g, periods) if too_far else None
+
+
+def _within_residue(axis: Axis, period: int) -> Axis:
+    if period == 1:
+        return axis
+    x = ceil_div(axis.x + axis.pad_low % period, period)
+    return Axis(x, ceil_div(axis.y, period), axis.window, pad_low=axis.pad_low // period)
+
+
+def _split(array: Array, periods: list[int], leads: list[int]) -> Array:
+    """Makes each spatial axis (quotient, residue), after `leads` zeros."""
+    sizes = array.shape[2:-1]
+    amounts = [(lead, -(size + lead) % n) for size, lead, n in zip(sizes, leads, periods)]
+    padded = pad_axes(array, 2, amounts)
+    pairs = (k for size, n in zip(padded.shape[2:-1], periods) for k in (size // n, n))
+    return padded.reshape(*array.shape[:2], *pairs, -1)
+
+
+def _residues_as_columns(g: Geometry) -> Restatement:
+    """1D as 2D, which is a free reshape when the dilation divides the sizes and the padding."""
+    (axis,) = g.axes
+    period = axis.dilation
+    return Restatement(
+        g.but(axes=(_within_residue(axis, period), Axis(period, period, 1))),
+        x=lambda x: _split(x, [period], [axis.pad_low % period]),
+        w=lambda w: w[:, :, None],
+        y=lambda y: _split(y, [period], [0]),
+    )
+
+
+def _residues_as_samples(g: Geometry, periods: list[int]) -> Restatement:
+    def into_batch(array: Array, leads: list[int]) -> Array:
+        residues = range(3, 2 + 2 * g.rank, 2)
+        moved = jnp.moveaxis(_split(array, periods, leads), residues, range(2, 2 + g.rank))
+        return moved.reshape(g.copies, -1, *moved.shape[2 + g.rank :])
+
+    return Restatement(
+        g.but(batch=g.batch * prod(periods), axes=tuple(map(_within_residue, g.axes, periods))),
+        x=lambda x: into_batch(x, [a.pad_low % n for a, n in zip(g.axes, periods)]),
+        y=lambda y: into_batch(y, [0] * g.rank),
+    )

@@ -1,0 +1,71 @@
+"""Brings padding within what the engines take."""
+
+from ..._model.geometry import Axis, ceil_div
+from ..._model.problem import Problem
+from ..kernel_rules import suits_stencil
+from .restatement import Restatement, pad_axes
+
+
+def crop(problem: Problem) -> Restatement | None:
+    """Turns negative padding into a slice of x."""
+    g = problem.geometry
+    if all(axis.pad_low >= 0 and axis.pad_high >= 0 for axis in g.axes):
+        return None
+    amounts, axes = [], []
+    for axis in g.axes:
+        low = min(max(-axis.pad_low, 0), axis.x)
+        high = min(max(-axis.pad_high, 0), axis.x - low)
+        amounts.append((-low, -high))
+        axes.append(axis._replace(x=axis.x - low - high, pad_low=axis.pad_low + low))
+    return Restatement(g.but(axes=tuple(axes)), x=lambda x: pad_axes(x, 2, amounts), x_bias=None)
+
+
+def drop_dead_taps(problem: Problem) -> Restatement | None:
+    """Drops the outer taps of a dilated window that meet only padding, however far they reach."""
+    g = problem.geometry
+    amounts, axes = [], []
+    for axis in g.axes:
+        first, end = _live_taps(axis) if axis.dilation > 1 else (0, axis.window)
+        amounts.append((-first, end - axis.window))
+        axes.append(
+            axis._replace(
+                window=end - first,
+                pad_low=axis.pad_low - first * axis.dilation,
+                dilation=axis.dilation if end - first > 1 else 1,
+            )
+        )
+    if tuple(axes) == g.axes:
+        return None
+    return Restatement(g.but(axes=tuple(axes)), w=lambda w: pad_axes(w, 1, amounts))
+
+
+def _live_taps(axis: Axis) -> tuple[int, int]:
+    first = ceil_div(axis.pad_low - (axis.y - 1) * axis.stride, axis.dilation)
+    first = min(max(first, 0), axis.window)
+    end = (axis.x - 1 + axis.pad_low) // axis.dilation + 1
+    return first, min(max(end, first), axis.window)
+
+
+def pad_explicitly(problem: Problem) -> Restatement | None:
+    """Copies x into the padding that cuDNN has no good engine for."""
+    if suits_stencil(problem):
+        return None
+    g = problem.geometry
+    # Only the tensor-core engines take uneven padding.
+    takes_uneven = problem.tensor_cores and not (g.depthwise and g.groups > 1)
+    return write_out_padding(problem, keep_even=not takes_uneven)
+
+
+def write_out_padding(problem: Problem, *, keep_even: bool = False) -> Restatement | None:
+    """Leaves less padding than the window's reach, and the same on both sides if `keep_even`."""
+    g = problem.geometry
+    amounts, axes = [], []
+    for axis in g.axes:
+        low, high = (min(pad, axis.reach - 1) for pad in (axis.pad_low, axis.pad_high))
+        if keep_even:
+            low = high = min(low, high)
+        amounts.append((axis.pad_low - low, axis.pad_high - high))
+        axes.append(axis._replace(x=axis.x + sum(amounts[-1]), pad_low=low))
+    if tuple(axes) == g.axes:
+        return None
+    return Restatement(g.but(axes=tuple(axes)), x=lambda x: pad_axes(x, 2, amounts))

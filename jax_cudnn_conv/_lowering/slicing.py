@@ -1,0 +1,106 @@
+"""Cuts a problem into the slices of a custom call, which XLA can hand to different devices.
+
+Within a slice, copies become groups: that is how `vmap` stays one call. Many copies of a wgrad stay
+as they are.
+"""
+
+from dataclasses import dataclass
+from math import gcd
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._model.geometry import Geometry, Role
+from .._model.problem import Problem
+from .kernel_rules import keeps_copies_apart, suits_hopper, suits_stencil
+
+# Some cuDNN engines are silently wrong on larger tensors.
+MAX_BYTES = 2**31 - 1
+_MAX_PIECES = 64
+
+
+def share(copies: int, batch: int, devices: int) -> tuple[int, int]:
+    """Into how many parts to cut the copies and the batch. Only one of them can be sharded."""
+    of_copies, of_batch = gcd(copies, devices), gcd(batch, devices)
+    return (of_copies, 1) if of_copies > of_batch else (1, of_batch)
+
+
+@dataclass(frozen=True)
+class Slicing:
+    problem: Problem
+    of_copies: int
+    of_batch: int
+
+    @property
+    def stacks(self) -> bool:
+        return not keeps_copies_apart(self.problem)
+
+    @property
+    def taps_major(self) -> bool:
+        """Our kernels read w as JAX stores it; cuDNN wants the features first."""
+        return suits_stencil(self.problem) or suits_hopper(self.problem) or not self.stacks
+
+    @property
+    def geometry(self) -> Geometry:
+        """Of one slice."""
+        g = self.problem.geometry
+        stacked = g.copies // self.of_copies
+        if not self.stacks:
+            return g.but(copies=stacked, batch=g.batch // self.of_batch)
+        return g.but(
+            copies=1,
+            batch=g.batch // self.of_batch,
+            channels=stacked * g.channels,
+            features=stacked * g.features,
+            groups=stacked * g.groups,
+        )
+
+    @property
+    def fits(self) -> bool:
+        g = self.geometry
+        return max(g.size("x"), g.size("w"), g.size("y")) * self.problem.dtype.itemsize <= MAX_BYTES
+
+    def cut(self, role: Role, array: Array) -> Array:
+        if not self.stacks:
+            return self._cut_apart(role, array)
+        if role == "w":
+            weights = self.repeat(array)
+            return weights if self.taps_major else jnp.moveaxis(weights, -1, 1)
+        if len(array) == 1:
+            return array.reshape(self.of_batch, -1, *array.shape[2:])
+        _, batch, *rest = array.shape
+        parts = array.reshape(self.of_copies, -1, self.of_batch, batch // self.of_batch, *rest)
+        return _merge(jnp.moveaxis(parts, 1, -2))
+
+    def _cut_apart(self, role: Role, array: Array) -> Array:
+        slices, copies = self.of_copies * self.of_batch, self.geometry.copies
+        if role == "w":
+            parts = array.reshape(self.of_copies, 1, copies, *array.shape[1:])
+            parts = jnp.broadcast_to(parts, (self.of_copies, self.of_batch, *parts.shape[2:]))
+            return parts.reshape(slices, *[copies] * (copies > 1), *array.shape[1:])
+        parts = array.reshape(self.of_copies, copies, self.of_batch, -1, *array.shape[2:])
+        return parts.swapaxes(1, 2).reshape(slices, -1, *array.shape[2:])
+
+    def repeat(self, array: Array) -> Array:
+        """For weights and biases, which every part of the batch needs."""
+        parts = jnp.moveaxis(array.reshape(self.of_copies, -1, *array.shape[1:]), 1, -2)
+        return _merge(
+            jnp.broadcast_to(parts[:, None], (len(parts), self.of_batch, *parts.shape[1:]))
+        )
+
+
+def _merge(array: Array) -> Array:
+    """Joins the first two axes, and the last two."""
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:-2], -1)
+
+
+def slice_up(problem: Problem, devices: int) -> Slicing | None:
+    """The fewest equal slices that serve the devices and fit cuDNN, if there are any."""
+    g = problem.geometry
+    of_copies, of_batch = share(g.copies, g.batch, devices)
+    for pieces in range(1, _MAX_PIECES + 1):
+        for cuts in ((of_copies * pieces, of_batch), (of_copies, of_batch * pieces)):
+            slicing = Slicing(problem, *cuts)
+            if g.copies % cuts[0] == 0 and g.batch % cuts[1] == 0 and slicing.fits:
+                return slicing
+    return None
