@@ -29,11 +29,14 @@ package_headers(nvidia-cuda-nvcc-cu12 nvidia/cuda_nvcc/include)
 package_headers(nvidia-cuda-nvrtc-cu12 nvidia/cuda_nvrtc/include)
 package_headers(nvidia-cuda-cccl-cu12 nvidia/cuda_cccl/include)
 
-file(GLOB sources CONFIGURE_DEPENDS cuda/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/*.cc)
 pybind11_add_module(_native NO_EXTRAS ${sources})
+target_include_directories(_native PRIVATE cuda)
 target_compile_definitions(_native PRIVATE NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING)
 target_compile_options(_native PRIVATE -O1 -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 install(TARGETS _native LIBRARY DESTINATION jax_cudnn_conv)
-install(DIRECTORY cuda/kernels DESTINATION jax_cudnn_conv)
+# Kernels are compiled at run time, and include each other by file name alone.
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS cuda/*.cu cuda/*.cuh)
+install(FILES ${kernels} DESTINATION jax_cudnn_conv/kernels)

@@ -2,12 +2,12 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "disk_cache.h"
-#include "handlers.h"
-#include "hopper_config.h"
-#include "kernel.h"
-#include "plans.h"
-#include "stencil_config.h"
+#include "engines/hopper/config.h"
+#include "engines/stencil/config.h"
+#include "runtime/disk_cache.h"
+#include "runtime/kernel.h"
+#include "tuner/plans.h"
+#include "xla/handlers.h"
 
 namespace jcc {
 namespace {

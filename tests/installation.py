@@ -11,7 +11,7 @@ import zipfile
 
 import pytest
 
-from .support.platforms import ROOT
+from .support.platforms import KERNELS, ROOT
 
 
 def run(*command, cwd):
@@ -58,7 +58,7 @@ def test_the_installation_check_passes(dist, python, tmp_path, source):
 def test_what_the_wheel_holds(dist, tmp_path):
     with zipfile.ZipFile(dist["wheel"]) as wheel:
         names = wheel.namelist()
-    kernels = {f"jax_cudnn_conv/kernels/{path.name}" for path in (ROOT / "cuda/kernels").iterdir()}
+    kernels = {f"jax_cudnn_conv/kernels/{name}" for name in KERNELS}
     assert {*kernels, "jax_cudnn_conv/py.typed"} <= set(names)
     assert any(name.endswith("licenses/THIRD_PARTY_NOTICES.md") for name in names)
     audit = run(sys.executable, "-m", "auditwheel", "show", dist["wheel"], cwd=tmp_path)

@@ -13,7 +13,7 @@ import jax_cudnn_conv as jcc
 from jax_cudnn_conv._runtime import TARGETS, native
 
 from .support.cases import Case, as_if_large
-from .support.platforms import ROOT, cuda_text, finish, problems_in, run_python, start_python
+from .support.platforms import KERNELS, cuda_text, finish, problems_in, run_python, start_python
 from .test_lowering import DENSE, DEPTHWISE, VERSION_1
 
 pytestmark = pytest.mark.gpu
@@ -160,7 +160,10 @@ def test_a_program_of_version_1_runs():
 
 
 def test_a_wrong_engine_is_dropped_with_a_warning(tmp_path):
-    kernels = shutil.copytree(ROOT / "cuda/kernels", tmp_path / "kernels")
+    kernels = tmp_path / "kernels"
+    kernels.mkdir()
+    for path in KERNELS.values():
+        shutil.copy(path, kernels)
     source = (kernels / "stencil.cu").read_text()
     assert "Activation::apply(z[i])" in source
     (kernels / "stencil.cu").write_text(source.replace("Activation::apply(z[i])", "z[i]"))

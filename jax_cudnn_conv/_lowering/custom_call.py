@@ -25,7 +25,7 @@ custom_call_p.multiple_results = True
 def custom_call(
     description: dict[str, Any], operands: Sequence[Array], result_shapes: Sequence[Shape]
 ) -> list[Array]:
-    """`description` holds the fields of cuda/problem.h; shapes are those of one slice."""
+    """`description` holds the fields of cuda/problem/problem.h; shapes are those of one slice."""
     slices, dtype = len(operands[0]), operands[0].dtype
     fields = description | {"version": FORMAT_VERSION, "dtype": dtype.name}
     if slices > 1:

@@ -1,4 +1,4 @@
-"""The activations that can be fused. Each row has a functor in cuda/kernels/activations.cuh."""
+"""The activations that can be fused. Each row has a functor in cuda/steps/activations.cuh."""
 
 from collections.abc import Callable
 from math import pi, sqrt

@@ -10,7 +10,7 @@ import numpy as np
 from jax_cudnn_conv._runtime import native
 
 from .compiler import load_library
-from .platforms import ROOT
+from .platforms import KERNELS
 
 _STENCIL_ENTRY = """
 extern "C" int emulate(int blocks, const char** starts, const char** ends, float* partials) {
@@ -46,7 +46,7 @@ def _bounds(array):
 
 
 def _build(source, *flags):
-    files = {path.name: path.read_text() for path in (ROOT / "cuda/kernels").iterdir()}
+    files = {name: path.read_text() for name, path in KERNELS.items()}
     files["intrinsics.cuh"] = Path(__file__).with_suffix(".h").read_text()
     files["hopper_intrinsics.cuh"] = Path(__file__).with_name("hopper_emulator.h").read_text()
     return load_library(files | {"main.cc": source}, "-fno-gnu-unique", "-D__device__=", *flags)

@@ -12,6 +12,7 @@ from jax_cudnn_conv._runtime import native
 
 ON_GPU = jax.default_backend() == "gpu"
 ROOT = Path(__file__).parents[2]
+KERNELS = {path.name: path for path in ROOT.glob("cuda/**/*.cu*")}
 
 
 def cuda_text(fn, *args):

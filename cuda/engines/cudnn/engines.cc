@@ -1,0 +1,138 @@
+// cuDNN's engines: with the epilogue in the graph, or followed by our pass for it.
+#include <optional>
+
+#include "engines/cudnn/graph.h"
+#include "engines/passes/pointwise.h"
+#include "runtime/compile_slot.h"
+
+namespace jcc {
+namespace {
+
+// How far down the heuristic's list the tuner goes, for plans that run a compiler and for others.
+struct Quota {
+  int compiled, precompiled;
+};
+
+// Compiling cuDNN's plans can be most of a model's first step, so unlikely winners get few tries.
+Quota timed_quota(Device& device, const Problem& problem, Rejections& rejections) {
+  bool strided = problem.strided();
+  // With a stride, cuDNN often beats hopper.cu even where that is expected to win.
+  if (!strided && !kHopperFamily.candidates(device, problem, rejections).empty()) return {0, 6};
+  // The plans of a strided dgrad compile largely one at a time, however many cores there are.
+  if (strided && problem.op == Op::kDgrad) return {2, 24};
+  return {std::clamp(usable_cores(), 3, 8), 24};
+}
+
+// An operand that cuDNN takes with two of its axes exchanged, as a copy in the workspace.
+struct Transposed {
+  Role role;
+  int64_t matrices, rows, columns;
+  int64_t bytes;
+};
+
+// In the order in which they lead from the call's buffers to the plan's.
+std::vector<Transposed> transposed_operands(const Problem& p) {
+  std::vector<Transposed> list;
+  auto add = [&](Role role, int64_t matrices, int64_t columns) {
+    int64_t rows = p.operand(role).elements() / matrices / columns;
+    list.push_back({role, matrices, rows, columns, aligned(p.bytes(role))});
+  };
+  if (p.taps_major) add(kW, 1, p.features);
+  if (runs_channel_first(p)) {
+    add(kX, p.batch, p.channels);
+    add(kW, p.features, p.channels / p.groups);
+    add(kY, p.batch, p.features);
+  }
+  return list;
+}
+
+int64_t total_bytes(const std::vector<Transposed>& operands) {
+  int64_t total = 0;
+  for (const Transposed& operand : operands) total += operand.bytes;
+  return total;
+}
+
+// A plan, with the passes that fit it to the call's buffers.
+class CudnnEngine : public Engine {
+ public:
+  CudnnEngine(Device& device, const Problem& problem, bool fused, std::unique_ptr<Engine> plan)
+      : plan_(std::move(plan)), result_(problem.result()), copies_(transposed_operands(problem)) {
+    if (!copies_.empty()) transpose_.emplace(device, problem.dtype);
+    if (!fused && problem.has_epilogue()) epilogue_.emplace(device, problem);
+  }
+
+  void run(CUstream stream, const Buffers& buffers) const override {
+    run_from(0, stream, buffers);
+    if (epilogue_) epilogue_->run(stream, buffers);
+  }
+
+  int64_t workspace() const override { return total_bytes(copies_) + plan_->workspace(); }
+  std::string save() const override { return plan_->save(); }
+
+ private:
+  void run_from(size_t copy, CUstream stream, const Buffers& outer) const {
+    if (copy == copies_.size()) return plan_->run(stream, outer);
+    const auto& [role, matrices, rows, columns, bytes] = copies_[copy];
+    Buffers inner = outer;
+    inner[role] = outer[kWorkspace];
+    inner[kWorkspace] += bytes;
+    if (role != result_) transpose_->run(stream, outer[role], inner[role], matrices, rows, columns);
+    run_from(copy + 1, stream, inner);
+    if (role == result_) transpose_->run(stream, inner[role], outer[role], matrices, columns, rows);
+  }
+
+  std::unique_ptr<Engine> plan_;
+  Role result_;
+  std::vector<Transposed> copies_;
+  std::optional<Transpose> transpose_;
+  std::optional<Epilogue> epilogue_;
+};
+
+Problem graph_problem(const Problem& problem, bool fused) {
+  Problem inner = fused ? problem : problem.linear(problem.op);
+  inner.workspace -= total_bytes(transposed_operands(problem));
+  inner.taps_major = false;
+  return inner;
+}
+
+// Fused graphs of narrow groups are many times slower than their parts, and slow to compile.
+bool worth_fusing(const Problem& p) {
+  return p.has_epilogue() && !runs_channel_first(p) && p.channels / p.groups >= 8 &&
+         p.features / p.groups >= 8;
+}
+
+template <bool kFused>
+std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections& rejections) {
+  if (problem.op == Op::kBackward || problem.copies > 1 || (kFused && !worth_fusing(problem)))
+    return {};
+  Problem inner = graph_problem(problem, kFused);
+  if (inner.workspace < 0) {
+    rejections.push_back("cudnn: the workspace cannot hold the transposed operands");
+    return {};
+  }
+  std::vector<Candidate> list;
+  auto [compiled, precompiled] = timed_quota(device, problem, rejections);
+  for (const CudnnConfig& config : cudnn_configs(device, inner, rejections)) {
+    bool timed =
+        config.list != CudnnList::kFallback && (config.compiles ? compiled : precompiled)-- > 0;
+    list.push_back({(kFused ? "cudnn_fused:" : "cudnn:") + config.tag,
+                    timed ? Tier::kTimed : Tier::kFallback, [&device, problem, inner, config] {
+                      return std::make_unique<CudnnEngine>(device, problem, kFused,
+                                                           build_cudnn_plan(device, inner, config));
+                    }});
+  }
+  return list;
+}
+
+template <bool kFused>
+std::unique_ptr<Engine> restore(Device& device, const Problem& problem, const std::string& saved) {
+  return std::make_unique<CudnnEngine>(
+      device, problem, kFused, restore_cudnn_plan(device, graph_problem(problem, kFused), saved));
+}
+
+}  // namespace
+
+const Family kCudnnFamily = {"cudnn", candidates<false>, restore<false>};
+const Family kCudnnFusedFamily = {"cudnn_fused", candidates<true>, restore<true>};
+
+}  // namespace jcc

@@ -1,0 +1,328 @@
+#include "engines/cudnn/graph.h"
+
+#include <cudnn_frontend.h>
+
+#include <set>
+#include <utility>
+
+#include "engines/cudnn/handles.h"
+#include "runtime/compile_slot.h"
+
+void* cudnn_frontend::cudnn_dlhandle = nullptr;
+
+namespace jcc {
+namespace {
+
+namespace fe = cudnn_frontend;
+using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
+using Mode = fe::PointwiseMode_t;
+
+struct List {
+  CudnnList id;
+  const char* label;
+};
+
+constexpr List kLists[] = {{CudnnList::kHeuristicA, "heuristic A"},
+                           {CudnnList::kOneGroup, "heuristic A for one group"},
+                           {CudnnList::kFallback, "fallback list"},
+                           {CudnnList::kHeuristicB, "heuristic B"}};
+
+fe::HeurMode_t heuristic_mode(CudnnList list) {
+  if (list == CudnnList::kFallback) return fe::HeurMode_t::FALLBACK;
+  return list == CudnnList::kHeuristicB ? fe::HeurMode_t::B : fe::HeurMode_t::A;
+}
+
+void check(fe::error_t status) {
+  if (status.is_bad()) throw std::runtime_error(status.get_message());
+}
+
+int64_t uid(Role role) { return role + 1; }
+
+fe::DataType_t data_type(Dtype dtype) {
+  constexpr std::array kTypes = {fe::DataType_t::BFLOAT16, fe::DataType_t::HALF,
+                                 fe::DataType_t::FLOAT, fe::DataType_t::DOUBLE};
+  return kTypes[static_cast<int>(dtype)];
+}
+
+class Graph : public fe::graph::Graph {
+ public:
+  explicit Graph(const Problem& problem) : problem_(problem) {
+    [[maybe_unused]] static void* opened = fe::cudnn_dlhandle = library_handle(Library::kCudnn);
+  }
+
+  void find_configs(cudnnHandle_t handle, CudnnList list) {
+    describe();
+    check(validate());
+    check(build_operation_graph(handle));
+    if (list == CudnnList::kOneGroup) {
+      borrow_configs_of_one_group(handle);
+    } else {
+      check(create_execution_plans({heuristic_mode(list)}));
+    }
+
+    // FFT and Winograd lose accuracy and spread a NaN over whole tiles.
+    using Note = fe::NumericalNote_t;
+    std::vector<Note> barred = {Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION,
+                                Note::FFT, Note::WINOGRAD};
+    if (problem_.deterministic) barred.push_back(Note::NONDETERMINISTIC);
+    if (problem_.dtype == Dtype::kFloat32 && !problem_.tf32) barred.push_back(Note::TENSOR_CORE);
+    deselect_numeric_notes(barred);
+    deselect_workspace_greater_than(problem_.workspace);
+  }
+
+  fe::error_t check_config(int index) { return plans.check_support_at_index(index); }
+
+  // The other configurations are let go, as they would stay in memory with the plan.
+  void build_only(int index) {
+    check(build_plan_at_index(index));
+    decltype(plans) kept;
+    kept.execution_plans = {plans.execution_plans[index]};
+    kept.behavior_notes = {plans.behavior_notes[index]};
+    kept.candidate = 0;
+    plans = std::move(kept);
+  }
+
+  std::string tag(int index) const {
+    std::string text;
+    check(get_plan_name_at_index(index, text));
+    return text;
+  }
+
+  bool compiles(int index) const {
+    const auto& notes = plans.behavior_notes[index];
+    return std::count(notes.begin(), notes.end(), fe::BehaviorNote_t::RUNTIME_COMPILATION) > 0;
+  }
+
+ private:
+  void borrow_configs_of_one_group(cudnnHandle_t handle) {
+    Problem part = problem_;
+    part.channels /= part.groups, part.features /= part.groups, part.groups = 1;
+    Graph lender(part);
+    lender.find_configs(handle, CudnnList::kHeuristicA);
+    for (int i = 0; i < lender.get_execution_plan_count(); ++i) {
+      int64_t engine;
+      std::unordered_map<fe::KnobType_t, int64_t> knobs;
+      check(lender.get_engine_and_knobs_at_index(i, engine, knobs));
+      // An engine that takes no groups fails before it joins the list.
+      int64_t listed = get_execution_plan_count();
+      fe::error_t status = create_execution_plan(engine, knobs);
+      if (get_execution_plan_count() > listed) check(status);
+    }
+  }
+
+  // cuDNN has no 1D convolution, and its 2D engines are better than its 3D ones.
+  std::vector<int64_t> per_axis(std::function<int64_t(const Axis&)> field) const {
+    const Axis& depth = problem_.axes[0];
+    bool flat = depth.x == 1 && depth.y == 1 && depth.window == 1 && depth.pad_low == 0;
+    std::vector<int64_t> values;
+    for (int i = flat ? 1 : 0; i < 3; ++i) values.push_back(field(problem_.axes[i]));
+    return values;
+  }
+
+  // Dimensions go in the order N, C, spatial; the strides say where C lies.
+  fe::graph::Tensor_attributes& lay_out(fe::graph::Tensor_attributes& tensor, Role role) const {
+    const Problem& p = problem_;
+    Role like = role == kZ ? p.result() : role;
+    std::vector<int64_t> dims, spatial;
+    if (like == kX) {
+      dims = {p.batch, p.channels}, spatial = per_axis(&Axis::x);
+    } else if (like == kY) {
+      dims = {p.batch, p.features}, spatial = per_axis(&Axis::y);
+    } else if (like == kW) {
+      dims = {p.features, p.channels / p.groups}, spatial = per_axis(&Axis::window);
+    } else {
+      dims = {1, p.operand(kBias).elements()}, spatial = per_axis([](const Axis&) { return 1; });
+    }
+    dims.insert(dims.end(), spatial.begin(), spatial.end());
+    std::vector<int64_t> strides(dims.size(), 1);
+    bool channel_first = runs_channel_first(p);
+    int64_t step = channel_first ? 1 : dims[1];
+    for (size_t i = dims.size() - 1; i >= 2; --i) {
+      strides[i] = step;
+      step *= dims[i];
+    }
+    if (channel_first) strides[1] = std::exchange(step, step * dims[1]);
+    strides[0] = step;
+    return tensor.set_dim(dims).set_stride(strides);
+  }
+
+  fe::graph::Tensor_attributes& in_memory(fe::graph::Tensor_attributes& tensor, Role role) const {
+    return lay_out(tensor, role)
+        .set_name(std::to_string(uid(role)))
+        .set_uid(uid(role))
+        .set_data_type(data_type(problem_.dtype))
+        .set_alignment(problem_.alignment);
+  }
+
+  Tensor input(Role role) {
+    fe::graph::Tensor_attributes attributes;
+    return tensor(in_memory(attributes, role));
+  }
+
+  template <typename Attributes>
+  Attributes convolution() const {
+    Attributes attributes;
+    attributes.set_pre_padding(per_axis(&Axis::pad_low))
+        .set_post_padding(per_axis(&Axis::pad_high))
+        .set_stride(per_axis(&Axis::stride))
+        .set_dilation(per_axis(&Axis::dilation));
+    return attributes;
+  }
+
+  template <typename... Tensors>
+  Tensor apply(Mode mode, Tensors... operands) {
+    return pointwise(operands..., fe::graph::Pointwise_attributes().set_mode(mode));
+  }
+
+  Tensor scalar(float value) {
+    fe::graph::Tensor_attributes attributes(value);
+    std::vector<int64_t> ones(2 + per_axis(&Axis::x).size(), 1);
+    return tensor(attributes.set_dim(ones).set_stride(ones));
+  }
+
+  // cuDNN's own sigmoid divides, which can cost more than the convolution. This spelling is nearly
+  // free and, unlike one through tanh, keeps its relative accuracy in the lower tail.
+  Tensor sigmoid(Tensor z) {
+    Tensor denominator = apply(Mode::ADD, apply(Mode::EXP, apply(Mode::NEG, z)), scalar(1));
+    Tensor root = apply(Mode::RSQRT, denominator);
+    return apply(Mode::MUL, root, root);
+  }
+
+  Tensor activate(Tensor z) {
+    const std::string& activation = problem_.activation;
+    if (activation == "identity") return z;
+    if (activation == "sigmoid") return sigmoid(z);
+    if (activation == "silu") return apply(Mode::MUL, z, sigmoid(z));
+    if (activation == "relu") return apply(Mode::RELU_FWD, z);
+    if (activation == "tanh") return apply(Mode::TANH_FWD, z);
+    if (activation == "gelu") return apply(Mode::GELU_APPROX_TANH_FWD, z);
+    throw std::runtime_error("no cuDNN graph for " + activation);
+  }
+
+  void describe() {
+    const Problem& p = problem_;
+    auto sums = p.dtype == Dtype::kFloat64 ? fe::DataType_t::DOUBLE : fe::DataType_t::FLOAT;
+    set_io_data_type(data_type(p.dtype))
+        .set_intermediate_data_type(sums)
+        .set_compute_data_type(sums);
+
+    Tensor value;
+    if (p.op == Op::kFprop) {
+      value = conv_fprop(input(kX), input(kW), convolution<fe::graph::Conv_fprop_attributes>());
+    } else if (p.op == Op::kDgrad) {
+      value = conv_dgrad(input(kY), input(kW), convolution<fe::graph::Conv_dgrad_attributes>());
+    } else {
+      value = conv_wgrad(input(kY), input(kX), convolution<fe::graph::Conv_wgrad_attributes>());
+    }
+    lay_out(*value, p.result());
+    if (p.bias) value = apply(Mode::ADD, value, input(kBias));
+    if (p.keep_preactivation) in_memory(*apply(Mode::IDENTITY, value), kZ).set_output(true);
+    in_memory(*activate(value), p.result()).set_output(true);
+  }
+
+  Problem problem_;
+};
+
+class CudnnPlan : public Engine {
+ public:
+  CudnnPlan(Device& device, const Problem& problem, std::unique_ptr<Graph> graph)
+      : device_(device), graph_(std::move(graph)) {
+    device.has_cudnn_plans = true;
+    check(graph_->get_workspace_size(workspace_));
+    for (const auto& operands : {problem.inputs(), problem.outputs()}) {
+      for (const Operand& operand : operands) roles_.push_back(operand.role);
+    }
+    std::sort(roles_.begin(), roles_.end());
+  }
+
+  void run(CUstream stream, const Buffers& buffers) const override {
+    std::array<void*, kRoleCount> by_uid;
+    for (size_t i = 0; i < roles_.size(); ++i) by_uid[i] = pointer(buffers[roles_[i]]);
+    cudnnHandle_t handle = CudnnHandles::launching_on(device_, stream);
+    std::lock_guard lock(running_);
+    check(graph_->execute(handle, by_uid.data(), roles_.size(), pointer(buffers[kWorkspace])));
+  }
+
+  int64_t workspace() const override { return workspace_; }
+
+  std::string save() const override {
+    std::vector<uint8_t> bytes;
+    check(graph_->serialize(bytes));
+    return {bytes.begin(), bytes.end()};
+  }
+
+ private:
+  static void* pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
+
+  Device& device_;
+  mutable std::mutex running_;  // No two threads may run a plan at once.
+  std::unique_ptr<Graph> graph_;
+  std::vector<Role> roles_;
+  int64_t workspace_ = 0;
+};
+
+}  // namespace
+
+std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
+                                       Rejections& rejections) {
+  CompileSlot slot;
+  CudnnHandles::Loan handle(device);
+  std::string family = problem.has_epilogue() ? "cudnn_fused" : "cudnn";
+  std::string prefix = family + ":";
+  std::string forced =
+      starts_with(problem.engine, prefix) ? problem.engine.substr(prefix.size()) : "";
+  std::vector<CudnnConfig> configs;
+  std::set<std::string> seen;
+  for (auto [list, label] : kLists) {
+    if (list == CudnnList::kOneGroup && problem.groups == 1) continue;
+    if (list == CudnnList::kHeuristicB && (forced.empty() || seen.count(forced))) continue;
+    Graph graph(problem);
+    try {
+      graph.find_configs(handle, list);
+    } catch (const std::exception& error) {
+      rejections.push_back(family + " " + label + ": " + error.what());
+      continue;
+    }
+    for (int i = 0; i < graph.get_execution_plan_count(); ++i) {
+      std::string tag = graph.tag(i);
+      if (!seen.insert(tag).second) continue;
+      fe::error_t status = graph.check_config(i);
+      if (status.is_good()) {
+        configs.push_back({tag, list, i, graph.compiles(i)});
+      } else {
+        // The frontend says only this much of an engine that its notes bar.
+        bool barred = status.get_message() == "Deselecting execution plan";
+        rejections.push_back(
+            prefix + tag + ": " +
+            (barred ? "less accurate or less deterministic than asked for" : status.get_message()));
+      }
+    }
+  }
+  return configs;
+}
+
+// Each plan has a graph of its own, so that plans build side by side and losers can be freed.
+std::unique_ptr<Engine> build_cudnn_plan(Device& device, const Problem& problem,
+                                         const CudnnConfig& config) {
+  CompileSlot slot;
+  CudnnHandles::Loan handle(device);
+  auto graph = std::make_unique<Graph>(problem);
+  graph->find_configs(handle, config.list);
+  if (config.index >= graph->get_execution_plan_count() || graph->tag(config.index) != config.tag) {
+    throw std::runtime_error("cuDNN no longer offers it");
+  }
+  graph->build_only(config.index);
+  return std::make_unique<CudnnPlan>(device, problem, std::move(graph));
+}
+
+std::unique_ptr<Engine> restore_cudnn_plan(Device& device, const Problem& problem,
+                                           const std::string& saved) {
+  CompileSlot slot;
+  CudnnHandles::Loan handle(device);
+  auto graph = std::make_unique<Graph>(problem);
+  check(graph->deserialize(handle, std::vector<uint8_t>(saved.begin(), saved.end()),
+                           /*enforce_precompiled=*/true, /*run_warmup=*/false));
+  return std::make_unique<CudnnPlan>(device, problem, std::move(graph));
+}
+
+}  // namespace jcc

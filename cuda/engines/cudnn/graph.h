@@ -1,0 +1,32 @@
+// cuDNN's graphs and plans. The frontend's headers are slow to compile, so they stay in the .cc.
+#pragma once
+
+#include "engines/engine.h"
+
+namespace jcc {
+
+// Whether a plan's tensors are channel-first, as cuDNN's float64 engines want them.
+inline bool runs_channel_first(const Problem& problem) { return problem.dtype == Dtype::kFloat64; }
+
+// Where configurations come from. For many grouped problems heuristic A offers nothing fast, though
+// what it offers for a single group runs them all. Heuristic B crashes on some problems in cuDNN
+// 9.19, so it is asked only for a forced engine that no other list has.
+enum class CudnnList { kHeuristicA, kOneGroup, kFallback, kHeuristicB };
+
+struct CudnnConfig {
+  std::string tag;  // The engine and its knobs, as "eng7_k2=1".
+  CudnnList list;
+  int index;      // Its place in that list.
+  bool compiles;  // Building it runs a compiler.
+};
+
+// The configurations whose numerics and workspace suit the problem, in cuDNN's order.
+// Here w is always (K, *window, C / groups), and any epilogue is part of the graph.
+std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
+                                       Rejections& rejections);
+std::unique_ptr<Engine> build_cudnn_plan(Device& device, const Problem& problem,
+                                         const CudnnConfig& config);
+std::unique_ptr<Engine> restore_cudnn_plan(Device& device, const Problem& problem,
+                                           const std::string& saved);
+
+}  // namespace jcc

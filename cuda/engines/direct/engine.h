@@ -1,0 +1,35 @@
+// The convolution straight from its definition, summed in float64: direct.cu. It is the
+// independent reference that winners are checked against, and runs what nothing else can.
+#pragma once
+
+#include "engines/engine.h"
+#include "runtime/kernel.h"
+
+namespace jcc {
+
+class DirectEngine : public Engine {
+ public:
+  DirectEngine(Device& device, const Problem& problem);
+
+  void run(CUstream stream, const Buffers& buffers) const override;
+  // Writes only the outputs that sampling.cuh picks for `samples` samples.
+  void run_samples(CUstream stream, const Buffers& buffers, int64_t samples) const;
+  int64_t workspace() const override { return 0; }
+
+  // Products summed for each output.
+  static int64_t terms(const Problem& problem);
+
+ private:
+  // As in direct.cu.
+  struct Shape {
+    int op, taps_major, batch, channels, features, groups, copies;
+    int x[3], y[3], window[3], stride[3], dilation[3], pad_low[3];
+  };
+
+  Shape shape_;
+  Role result_;
+  int64_t outputs_, terms_;
+  Kernel kernel_;
+};
+
+}  // namespace jcc

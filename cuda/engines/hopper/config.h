@@ -1,0 +1,106 @@
+// One way to specialise hopper.cu for a problem, and all that follows from it. Needs no
+// GPU.
+#pragma once
+
+#include <optional>
+
+#include "engines/hopper/axis.h"
+#include "runtime/kernel.h"
+
+namespace jcc {
+
+// How the tensor copies see x or y. Axes run from the channels to the batch.
+struct TensorView {
+  std::array<int64_t, 5> sizes, box, steps;
+};
+
+struct HopperConfig {
+  static constexpr int64_t kSharedBytes = 227 * 1024;
+
+  // Slabs of the source under their taps, which lie `stride` bytes apart, times some of the
+  // partner.
+  struct Product {
+    int64_t source_offset, stride, partner_offset, partner_channel, columns;
+    std::vector<std::array<int64_t, 2>> atoms;  // The tap, or -1, and the first channel.
+  };
+  using Shares = std::vector<std::vector<Product>>;  // By gatherer.
+  struct Registers {
+    int64_t at_launch, feeder, writer, gatherer;
+  };
+
+  Problem problem;      // Its axes may have been joined.
+  bool from_y = false;  // Whether the source is the convolution's y.
+  bool writes = false;
+  std::vector<HopperAxis> axes;
+  int64_t source_slab = 0, source_block = 0, target_block = 0;
+  int64_t writers = 0, write_columns = 32;
+  int64_t gatherers = 0;
+  bool source_as_rows = true;  // Of the gatherers' products.
+  int64_t stages = 0;
+
+  bool gathers() const { return problem.op == Op::kWgrad || problem.op == Op::kBackward; }
+  // Whether the feeder passes over dy, and whether it then makes it dz.
+  bool prepares() const { return rewrites() || problem.bias_grad; }
+  bool rewrites() const { return problem.op == Op::kBackward && problem.has_activation(); }
+  bool dy_is_source() const { return from_y != problem.transposed; }
+
+  // In a group.
+  int64_t source_channels() const;
+  int64_t target_channels() const;
+  int64_t partner_slab() const { return target_block % 64 ? 32 : 64; }
+  // Products of 32 bytes that cover the source's channels.
+  int64_t depth_steps() const { return ceil_div(source_channels() * problem.item_size(), 32); }
+  // Elements between the weights of neighbouring source channels, or target channels.
+  int64_t weight_stride(bool of_source) const;
+
+  int64_t boxes() const;
+  int64_t phases() const;
+  int64_t tile_pixels() const { return axes[0].tile * axes[1].tile * axes[2].tile; }
+  int64_t span_pixels() const { return axes[0].span * axes[1].span * axes[2].span; }
+  int64_t tiles() const { return problem.batch * axes[0].tiles * axes[1].tiles * axes[2].tiles; }
+  // Blocks that take the same tiles, each with its own channels.
+  int64_t variants() const;
+  // Blocks of each variant, given how many can run at once.
+  int64_t workers(int64_t multiprocessors) const;
+  int64_t partial_width() const;
+  // The front of the workspace, where dgrad finds dz if it runs afterwards.
+  int64_t dz_bytes() const;
+
+  // Bytes that a tile loads, and that it takes up once each box is aligned for swizzling.
+  int64_t source_bytes() const;
+  int64_t partner_bytes() const;
+  int64_t dy_bytes() const { return dy_is_source() ? source_bytes() : partner_bytes(); }
+  int64_t loaded_bytes() const {
+    return source_bytes() + partner_bytes() + rewrites() * dy_bytes();
+  }
+  int64_t stage_bytes() const;
+  int64_t shared_bytes() const;
+
+  Shares shares() const;
+  int threads() const { return 128 * (1 + writers + gatherers); }
+  // Nothing if there are too few.
+  std::optional<Registers> registers(const Shares& shares) const;
+
+  TensorView view(bool of_source) const;
+  std::string name() const;
+  KernelSource source() const;
+
+ private:
+  struct Tap {
+    int64_t offset, phase;
+  };
+  std::vector<Tap> taps() const;
+  std::vector<Product> single_slabs() const;
+  int64_t registers_at_launch() const;
+  int64_t source_box_bytes() const;
+  int64_t partner_box_bytes() const;
+  int64_t partner_at() const;
+  int64_t saved_at() const;
+  int64_t weight_bytes() const;
+  int64_t channel_value_bytes() const;
+};
+
+// Most promising first. Empty if none fits.
+std::vector<HopperConfig> hopper_configs(const Problem& problem, int64_t multiprocessors);
+
+}  // namespace jcc

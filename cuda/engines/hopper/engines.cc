@@ -1,0 +1,120 @@
+// Our tensor-core kernels for Hopper, as engines.
+#include "engines/composed/separate_backward.h"
+#include "engines/hopper/config.h"
+#include "engines/passes/pointwise.h"
+#include "tuner/plans.h"
+
+namespace jcc {
+namespace {
+
+// Below this, a layer that cuDNN suits is not worth compiling for.
+constexpr int64_t kLeastPixels = 1 << 15;
+
+// As in hopper_tiles.cuh.
+struct Tensors {
+  CUtensorMap source, partner, saved, dz;
+  CUdeviceptr weights, bias, target, preactivation, sums;
+};
+
+CUtensorMap tensor_map(const TensorView& view, const Problem& problem, CUdeviceptr address) {
+  cuuint64_t sizes[5], strides[5];
+  cuuint32_t box[5], steps[5];
+  for (int i = 0; i < 5; ++i) {
+    sizes[i] = view.sizes[i], box[i] = view.box[i], steps[i] = view.steps[i];
+    strides[i] = sizes[i] * (i ? strides[i - 1] : problem.item_size());
+  }
+  auto type =
+      problem.item_size() == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  auto swizzle =
+      box[0] * problem.item_size() == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  CUtensorMap map;
+  JCC_DRIVER(cuTensorMapEncodeTiled, &map, type, 5, reinterpret_cast<void*>(address), sizes,
+             strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return map;
+}
+
+class HopperEngine : public Engine {
+ public:
+  HopperEngine(Device& device, const Problem& problem, const HopperConfig& config)
+      : config_(config),
+        module_(compile(config.source().text(), device.architecture)),
+        kernel_(module_.kernel("hopper")),
+        sums_(device, problem.dtype),
+        workers_(config.workers(device.multiprocessors)),
+        width_(config.partial_width()),
+        weights_(problem.operand(kW).elements()),
+        dz_bytes_(config.dz_bytes()) {
+    kernel_.use_shared_memory(config.shared_bytes());
+    // A job that asks for registers which the block was never given would wait for ever.
+    HopperConfig::Registers wanted = *config.registers(config.shares());
+    if (wanted.feeder != wanted.at_launch && kernel_.registers() < wanted.at_launch) {
+      throw std::runtime_error("it compiled to too few registers to share out");
+    }
+    if (problem.op == Op::kBackward && !config.writes) {
+      input_gradient_ = &plan_for(device, input_gradient_part(problem).json());
+    }
+  }
+
+  void run(CUstream stream, const Buffers& b) const override {
+    const HopperConfig& c = config_;
+    const Problem& p = c.problem;
+    // In a backward call kY is dy, whichever side of the convolution that is.
+    Role source = c.dy_is_source() ? kY : kX, other = c.dy_is_source() ? kX : kY;
+    CUdeviceptr dw = b[p.op == Op::kBackward ? kDw : kW], partials = b[kWorkspace] + dz_bytes_;
+    Tensors tensors{tensor_map(c.view(true), p, b[source])};
+    if (c.gathers()) tensors.partner = tensor_map(c.view(false), p, b[other]);
+    if (c.rewrites()) tensors.saved = tensor_map(c.view(c.dy_is_source()), p, b[kSaved]);
+    if (dz_bytes_) tensors.dz = tensor_map(c.view(false), p, b[kWorkspace]);
+    tensors.weights = b[kW];
+    tensors.bias = b[kBias];
+    tensors.target = b[p.op == Op::kBackward ? kDx : other];
+    tensors.preactivation = b[kZ];
+    tensors.sums = width_ ? partials : dw;
+    kernel_.launch(stream, workers_ * c.variants(), c.threads(), tensors);
+    if (width_) sums_.run(stream, partials, 1, workers_, width_, weights_, dw, b[kDbias]);
+    if (input_gradient_) run_input_gradient(*input_gradient_, stream, b, dz_bytes_);
+  }
+
+  int64_t workspace() const override {
+    int64_t partials = workers_ * width_ * sizeof(float);
+    return dz_bytes_ +
+           std::max(partials, input_gradient_ ? input_gradient_->engine->workspace() : 0);
+  }
+
+  std::vector<const Plan*> delegates() const override {
+    if (!input_gradient_) return {};
+    return {input_gradient_};
+  }
+
+ private:
+  HopperConfig config_;
+  Module module_;
+  Kernel kernel_;
+  PartialSums sums_;
+  int64_t workers_, width_, weights_, dz_bytes_;
+  const Plan* input_gradient_ = nullptr;
+};
+
+// The lowering leaves w as JAX stores it where it expects our kernels to win.
+template <bool kExpectedToWin>
+std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
+  if (device.architecture != 90 || problem.taps_major != kExpectedToWin) return {};
+  int64_t pixels = std::max(problem.operand(kX).elements() / problem.operand(kX).shape.back(),
+                            problem.operand(kY).elements() / problem.operand(kY).shape.back());
+  if (!kExpectedToWin && problem.op != Op::kBackward && pixels < kLeastPixels) return {};
+  std::vector<Candidate> list;
+  for (const HopperConfig& config : hopper_configs(problem, device.multiprocessors)) {
+    list.push_back({config.name(), Tier::kTimed, [&device, problem, config] {
+                      return std::make_unique<HopperEngine>(device, problem, config);
+                    }});
+  }
+  return list;
+}
+
+}  // namespace
+
+const Family kHopperFamily = {"hopper", candidates<true>, nullptr};
+const Family kWideHopperFamily = {"hopper", candidates<false>, nullptr};
+
+}  // namespace jcc

@@ -1,0 +1,254 @@
+// Lists the configurations of hopper.cu that fit a problem, and ranks them by a cost model.
+#include <cmath>
+
+#include "engines/hopper/config.h"
+
+namespace jcc {
+namespace {
+
+constexpr int64_t kMaxStride = 8, kMaxBoxSide = 256;  // The tensor copies' limits.
+constexpr int64_t kMaxTaps = 64, kMaxBoxes = 16, kMaxStages = 6;
+// Blocks of channels load the same tiles again. With more of them than this, cuDNN is faster.
+constexpr int64_t kMaxBlocks = 8;
+constexpr int64_t kMaxUnrolled = 160;  // Products in a job's loop, to bound the compile time.
+
+// Bytes a clock for each multiprocessor.
+constexpr double kSharedRate = 128, kL2Rate = 30, kMemoryRate = 13;
+
+struct Ranked {
+  double clocks;
+  HopperConfig config;
+};
+
+// A product takes the longer of its arithmetic and the reading of its operands.
+double reading_clocks(int64_t columns) { return (64 + columns) * 32 / kSharedRate; }
+double product_clocks(int64_t columns) { return std::max(columns / 2.0, reading_clocks(columns)); }
+
+double clocks(const HopperConfig& c, const HopperConfig::Shares& shares, int64_t multiprocessors) {
+  const Problem& p = c.problem;
+  double strips = c.writes * c.tile_pixels() / 64.0 * c.target_block / c.write_columns;
+  double written = strips * p.taps() * c.depth_steps();
+  double writing = written * product_clocks(c.write_columns),
+         reading = written * reading_clocks(c.write_columns);
+  double gathering = 0, longest_share = 0;
+  for (const auto& share : shares) {
+    double before = gathering;
+    for (const HopperConfig::Product& product : share) {
+      gathering += c.tile_pixels() / 16 * product_clocks(product.columns);
+      reading += c.tile_pixels() / 16 * reading_clocks(product.columns);
+    }
+    longest_share = std::max(longest_share, gathering - before + 200);
+  }
+  double stored =
+      strips * c.phases() * 64 * c.write_columns * p.item_size() * (1 + p.keep_preactivation);
+  double prepared = c.prepares() * c.dy_bytes();
+  double epilogue = 200 + c.write_columns * (p.has_activation() && !c.gathers() ? 7 : 2);
+  int64_t workers = c.workers(multiprocessors);
+  double rounds = ceil_div(p.copies > 1 ? p.copies : c.tiles(), workers) *
+                  (p.copies > 1 ? c.tiles() / p.copies : 1);
+  double moved = (p.bytes(kX) + p.bytes(kY)) * (p.op == Op::kBackward ? 2 : 1);
+
+  // These overlap, but not perfectly.
+  double total = 0;
+  for (double busy : {
+           writing + gathering,
+           reading + (c.loaded_bytes() + stored + prepared * (c.rewrites() ? 3 : 1)) / kSharedRate,
+           (c.loaded_bytes() + stored) / kL2Rate,
+           moved / multiprocessors / rounds / kMemoryRate,
+           c.prepares() ? 300 + prepared / 2048 * (c.rewrites() ? 110 : 50) : 0,
+           c.writes ? (writing + strips * c.phases() * epilogue + 100) / c.writers : 0,
+           longest_share,
+       }) {
+    total += std::pow(busy, 4);
+  }
+  double per_tile = std::pow(total, 0.25) * (c.stages - c.prepares() < 2   ? 1.1
+                                             : c.stages - c.prepares() < 3 ? 1.03
+                                                                           : 1);
+  double partials = 2.0 * workers * c.partial_width() * sizeof(float) / multiprocessors / kL2Rate;
+  return (rounds + 1) * per_tile + partials;
+}
+
+// Blocks of a multiple of `unit` channels, each the narrowest that needs so few.
+std::vector<int64_t> block_widths(int64_t channels, int64_t unit) {
+  std::vector<int64_t> widths;
+  for (int64_t width = unit; width <= 256; width += unit) {
+    if (width == unit || ceil_div(channels, width) < ceil_div(channels, width - unit))
+      widths.push_back(width);
+  }
+  return widths;
+}
+
+// Axes that a window does not cross can join the one before them, which makes tiles of one row.
+std::optional<Problem> with_axes_joined(Problem p) {
+  auto untouched = [](const Axis& a) {
+    return a.window == 1 && a.stride == 1 && a.pad_low == 0 && a.x == a.y;
+  };
+  bool joined = false;
+  for (; p.rank > 1 && untouched(p.axes[2]) && p.axes[1].stride == 1; --p.rank, joined = true) {
+    const Axis& a = p.axes[1];
+    int64_t n = p.axes[2].x;
+    p.axes = {
+        Axis{}, p.axes[0],
+        Axis{a.x * n, a.y * n, a.window, 1, a.window > 1 ? a.dilation * n : 1, a.pad_low * n}};
+  }
+  if (p.rank == 1 && untouched(p.axes[2]) && p.batch > p.copies) {
+    p.axes[2].y = p.axes[2].x *= p.batch / p.copies;
+    p.batch = p.copies, joined = true;
+  }
+  return joined ? std::optional(p) : std::nullopt;
+}
+
+std::vector<std::array<int64_t, 3>> tile_shapes(const HopperConfig& c) {
+  std::vector<std::array<int64_t, 3>> shapes;
+  auto size = [&](int axis) { return c.problem.axes[axis].y; };
+  for (int64_t depth : {1, 2, 4}) {
+    for (int64_t height : {1, 2, 4, 6, 8, 14, 16, 32}) {
+      for (int64_t width : {8, 16, 24, 32, 56, 64, 128, 192, 256}) {
+        int64_t eights = c.writes ? 8 : 2;
+        int64_t least_height = height == 1 ? 1 : eights, least_width = height == 1 ? 8 * eights : 8;
+        bool whole = height % least_height == 0 && width % least_width == 0;
+        bool needed =
+            depth <= size(0) && height - least_height < size(1) && width - least_width < size(2);
+        if (whole && needed && depth * height * width <= 512)
+          shapes.push_back({depth, height, width});
+      }
+    }
+  }
+  return shapes;
+}
+
+class Search {
+ public:
+  explicit Search(int64_t multiprocessors) : multiprocessors_(multiprocessors) {}
+
+  // The best of each tiling.
+  std::vector<Ranked> found;
+
+  void try_tiles(HopperConfig c) {
+    bool counts = c.problem.bias_grad && c.dy_is_source();
+    for (const auto& shape : tile_shapes(c)) {
+      c.axes.clear();
+      for (int i = 0; i < 3; ++i)
+        c.axes.emplace_back(c.problem.axes[i], c.from_y, shape[i], counts);
+      auto too_long = [](const HopperAxis& a) {
+        return std::max(a.span * a.source_step, a.tile * a.target_step) > kMaxBoxSide;
+      };
+      // The feeder has a bit for each 16 pixels of a box.
+      if (std::any_of(c.axes.begin(), c.axes.end(), too_long) ||
+          std::max(c.boxes(), c.phases()) > kMaxBoxes || (counts && c.span_pixels() > 32 * 16)) {
+        continue;
+      }
+      try_blocks(c);
+    }
+  }
+
+ private:
+  int64_t most_variants(const Problem& p) const {
+    return p.copies > 1 ? multiprocessors_ : std::min(multiprocessors_, kMaxBlocks * p.groups);
+  }
+
+  void try_blocks(HopperConfig c) {
+    for (int64_t line : {128, 64}) {
+      c.source_slab = line / c.problem.item_size();
+      if (line == 128 && c.source_channels() <= c.source_slab / 2) continue;
+      if (line == 64 && c.source_channels() % (2 * c.source_slab) == 0 && c.problem.taps() <= 9)
+        continue;
+      std::vector<int64_t> whole = {ceil_div(c.source_channels(), c.source_slab) * c.source_slab};
+      for (int64_t source : c.writes ? whole : block_widths(c.source_channels(), c.source_slab)) {
+        for (int64_t target : block_widths(c.target_channels(), 32)) {
+          c.source_block = source, c.target_block = target;
+          for (c.stages = kMaxStages; c.stages >= 2 && c.shared_bytes() > c.kSharedBytes;)
+            --c.stages;
+          if (c.stages >= 2 && c.variants() <= most_variants(c.problem)) try_jobs(c);
+        }
+      }
+    }
+  }
+
+  void try_jobs(HopperConfig c) {
+    if (c.writes && c.problem.taps() * c.depth_steps() > kMaxUnrolled) return;
+    if (c.gathers() && c.problem.taps() * c.source_block * c.target_block > 512 * 128) return;
+    std::optional<Ranked> best;
+    for (bool as_rows : {true, false}) {
+      c.source_as_rows = as_rows;
+      if (!as_rows && (!c.gathers() || c.target_block % 64)) continue;
+      // Each copy's dw is written as it stands, so the columns must run along it.
+      if (c.problem.copies > 1 && c.weight_stride(!as_rows) != 1) continue;
+      for (c.gatherers = c.gathers(); c.gatherers <= 3 * c.gathers(); ++c.gatherers) {
+        for (c.writers = c.writes; c.writers <= c.writes * (4 - c.gatherers); ++c.writers) {
+          HopperConfig::Shares shares = c.shares();
+          if (c.gathers() && int64_t(shares.back().size()) * c.tile_pixels() / 16 > kMaxUnrolled)
+            continue;
+          for (int64_t columns : {128, 96, 64, 32}) {
+            c.write_columns = columns;
+            if (c.target_block % columns || !c.registers(shares)) continue;
+            double cost = clocks(c, shares, multiprocessors_);
+            if (!best || cost < best->clocks) best = Ranked{cost, c};
+            if (!c.writes) break;
+          }
+        }
+      }
+    }
+    if (best) found.push_back(*best);
+  }
+
+  int64_t multiprocessors_;
+};
+
+bool within_limits(const Problem& p) {
+  bool gathers = p.op == Op::kWgrad || p.op == Op::kBackward;
+  if (!p.kernels || p.op == Op::kBiasGrad || p.recompute || p.alignment < 16) return false;
+  // TF32 products cannot sum over lines.
+  if (p.item_size() != 2 && (p.dtype != Dtype::kFloat32 || !p.tf32 || gathers)) return false;
+  // A product sums over 32 bytes of channels, which must not reach into the next group's.
+  int64_t multiple = std::max<int64_t>(8, (p.groups > 1 ? 32 : 16) / p.item_size());
+  auto too_wide = [](const Axis& a) {
+    return a.stride > kMaxStride || a.reach() + a.pad_low + a.x > 1 << 30;
+  };
+  return p.channels / p.groups % multiple == 0 && p.features / p.groups % multiple == 0 &&
+         p.taps() <= kMaxTaps && std::none_of(p.axes.begin(), p.axes.end(), too_wide);
+}
+
+std::vector<HopperConfig> best_of(const Problem& problem, bool writes, std::vector<bool> directions,
+                                  size_t count, int64_t multiprocessors) {
+  Search search(multiprocessors);
+  std::optional<Problem> joined = with_axes_joined(problem);
+  for (bool from_y : directions) {
+    if (joined) search.try_tiles({*joined, from_y, writes});
+    if (!joined || problem.taps() > 1) search.try_tiles({problem, from_y, writes});
+  }
+  std::vector<Ranked>& found = search.found;
+  std::stable_sort(found.begin(), found.end(),
+                   [](auto& a, auto& b) { return a.clocks < b.clocks; });
+  std::vector<HopperConfig> best;
+  for (size_t i = 0; i < std::min(count, found.size()); ++i) best.push_back(found[i].config);
+  return best;
+}
+
+}  // namespace
+
+// The model is good enough that timing a few finds the best. Wide layers get a single try.
+std::vector<HopperConfig> hopper_configs(const Problem& p, int64_t multiprocessors) {
+  if (!within_limits(p)) return {};
+  size_t count = p.taps_major ? 2 : 1;
+  if (p.op == Op::kWgrad) return best_of(p, false, {false, true}, 1, multiprocessors);
+  if (p.op != Op::kBackward) {
+    std::vector<HopperConfig> configs =
+        best_of(p, true, {p.op == Op::kDgrad}, count, multiprocessors);
+    // The model always favours more writers, but the last of them can get in the others' way.
+    if (p.taps_major && !configs.empty() && configs[0].writers > 2)
+      --configs.emplace_back(configs[0]).writers;
+    return configs;
+  }
+  std::vector<HopperConfig> configs;
+  if (p.taps_major) configs = best_of(p, true, {!p.transposed}, count, multiprocessors);
+  // Without the weights there is room for more: wgrad forms dz, and dgrad follows.
+  bool strided_dy = p.transposed && p.strided();
+  if ((p.has_activation() || p.bias_grad) && !strided_dy) {
+    for (const HopperConfig& config : best_of(p, false, {p.transposed}, 1, multiprocessors))
+      configs.push_back(config);
+  }
+  return configs;
+}
+
+}  // namespace jcc

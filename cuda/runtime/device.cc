@@ -1,0 +1,53 @@
+#include "runtime/device.h"
+
+#include <map>
+#include <memory>
+
+namespace jcc {
+
+Device& Device::of(CUcontext context) {
+  static std::mutex mutex;
+  static auto& devices = *new std::map<CUcontext, std::unique_ptr<Device>>;
+  std::lock_guard lock(mutex);
+  if (auto found = devices.find(context); found != devices.end()) return *found->second;
+
+  auto device = std::make_unique<Device>();
+  device->context = context;
+  DeviceScope scope(*device);
+  CUdevice id;
+  JCC_DRIVER(cuCtxGetDevice, &id);
+  auto attribute = [&](CUdevice_attribute which) {
+    int value;
+    JCC_DRIVER(cuDeviceGetAttribute, &value, which, id);
+    return value;
+  };
+  char name[256];
+  JCC_DRIVER(cuDeviceGetName, name, sizeof name, id);
+  device->name = name;
+  device->architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  device->multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  if (device->architecture < 80) {
+    throw std::runtime_error(device->name + " is sm_" + std::to_string(device->architecture) +
+                             ", and sm_80 or newer is needed. Pass implementation=\"xla\".");
+  }
+  JCC_DRIVER(cuStreamCreate, &device->trial_stream, CU_STREAM_NON_BLOCKING);
+  return *(devices[context] = std::move(device));
+}
+
+Device& Device::of(CUstream stream) {
+  CUcontext context;
+  JCC_DRIVER(cuStreamGetCtx, stream, &context);
+  return of(context);
+}
+
+Device& Device::of_ordinal(int ordinal) {
+  JCC_DRIVER(cuInit, 0);
+  CUdevice id;
+  JCC_DRIVER(cuDeviceGet, &id, ordinal);
+  CUcontext context;
+  JCC_DRIVER(cuDevicePrimaryCtxRetain, &context, id);
+  return of(context);
+}
+
+}  // namespace jcc

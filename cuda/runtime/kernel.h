@@ -1,0 +1,68 @@
+// Compiles the .cu templates with NVRTC, and launches them.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "problem/problem.h"
+#include "runtime/device.h"
+
+namespace jcc {
+
+void set_kernel_folder(std::string folder);
+// Changes whenever a kernel's source does.
+std::string kernel_sources_fingerprint();
+
+using Table = std::vector<std::vector<int64_t>>;
+
+// A translation unit: the constants that specialise a template, then the template.
+class KernelSource {
+ public:
+  KernelSource(std::string file, Dtype dtype, const std::string& activation = "identity");
+  KernelSource& flag(const std::string& macro);
+  KernelSource& constant(const std::string& name, int64_t value);
+  KernelSource& list(const std::string& name, const std::vector<int64_t>& values);
+  KernelSource& table(const std::string& name, const Table& rows);
+  std::string text() const;
+
+ private:
+  std::string file_, head_;
+};
+
+// Returns a cubin, which is also kept on disk. Needs no GPU.
+std::string compile(const std::string& source, int architecture);
+
+class Kernel {
+ public:
+  explicit Kernel(CUfunction function) : function_(function) {}
+
+  template <typename... Arguments>
+  void launch(CUstream stream, int64_t blocks, int threads, const Arguments&... arguments) const {
+    void* addresses[] = {const_cast<Arguments*>(&arguments)...};
+    JCC_DRIVER(cuLaunchKernel, function_, blocks, 1, 1, threads, 1, 1, shared_bytes_, stream,
+               addresses, nullptr);
+  }
+  int blocks_per_multiprocessor(int threads) const;
+  int registers() const;
+  // Gives every launch this much dynamic shared memory.
+  void use_shared_memory(int bytes);
+
+ private:
+  CUfunction function_;
+  int shared_bytes_ = 0;
+};
+
+// A cubin loaded on the current device.
+class Module {
+ public:
+  explicit Module(const std::string& cubin);
+  Kernel kernel(const char* name) const;
+
+  // For templates that do not depend on the shape: loaded once, and never unloaded.
+  static const Module& shared(Device& device, const KernelSource& source);
+
+ private:
+  Owned<CUmodule> module_;
+};
+
+}  // namespace jcc

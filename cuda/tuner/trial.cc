@@ -1,0 +1,215 @@
+#include "tuner/trial.h"
+
+#include <chrono>
+#include <cmath>
+
+#include "engines/composed/separate_backward.h"
+#include "engines/direct/engine.h"
+
+namespace jcc {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int64_t kMaxSamples = 1 << 17;
+constexpr int64_t kMinSamples = 64;
+// Bounds the products that the reference works through.
+constexpr int64_t kReferenceTerms = int64_t{1} << 27;
+constexpr int kMaxLaps = 6;
+constexpr double kHeadStartPerRun = 50;  // Microseconds: about what queuing a run takes at most.
+constexpr double kLongLap = 10000;       // Microseconds: one lap this long is enough.
+
+const Module& trial_module(Device& device, const Problem& problem) {
+  return Module::shared(device, KernelSource("trial.cu", problem.dtype));
+}
+
+// The error allowed, relative to an output's size plus the typical one's.
+double tolerance(const Problem& p) {
+  Problem longest = p.op == Op::kBackward ? p.linear(Op::kWgrad) : p;
+  double growth = std::max(64.0, 4 * std::sqrt(double(DirectEngine::terms(longest))));
+  double summation = growth * (p.dtype == Dtype::kFloat64 ? 0x1p-53 : 0x1p-24);
+  if (p.dtype == Dtype::kBfloat16) return 0x1p-5 + summation;
+  if (p.dtype == Dtype::kFloat16 || (p.dtype == Dtype::kFloat32 && p.tf32)) {
+    return 0x1p-7 + summation;
+  }
+  return summation;
+}
+
+}  // namespace
+
+void Trial::prepare(Device& device, const Problem& problem) {
+  trial_module(device, problem);
+  if (problem.op == Op::kBackward) {
+    make_separate_backward(device, problem);
+  } else {
+    DirectEngine(device, problem);
+  }
+}
+
+Trial::Trial(Device& device, const Problem& problem)
+    : device_(device),
+      problem_(problem),
+      turn_(device.timing),
+      module_(trial_module(device, problem)),
+      stream_(device.trial_stream),
+      start_(JCC_FUNCTION(kDriver, cuEventDestroy)),
+      stop_(JCC_FUNCTION(kDriver, cuEventDestroy)) {
+  JCC_DRIVER(cuEventCreate, start_.address(), CU_EVENT_DEFAULT);
+  JCC_DRIVER(cuEventCreate, stop_.address(), CU_EVENT_DEFAULT);
+  for (const auto& operands : {problem.inputs(), problem.outputs()}) {
+    for (const Operand& operand : operands) {
+      buffers_[operand.role] = allocate(problem.bytes(operand.role));
+    }
+  }
+  buffers_[kWorkspace] = allocate(std::max<int64_t>(problem.workspace, 1));
+  gathered_ = allocate(kMaxSamples * sizeof(double));
+  for (const Operand& input : problem.inputs()) fill(input);
+}
+
+Trial::~Trial() { JCC_FUNCTION(kDriver, cuStreamSynchronize)(stream_); }
+
+CUdeviceptr Trial::allocate(int64_t bytes) {
+  auto& memory = memory_.emplace_back(JCC_FUNCTION(kDriver, cuMemFree));
+  JCC_DRIVER(cuMemAlloc, memory.address(), bytes);
+  return memory;
+}
+
+void Trial::fill(const Operand& input, int64_t first, int64_t nan_period) {
+  // Weights are scaled so that activations do not saturate and hide errors.
+  float scale = 1;
+  if (input.role == kW) {
+    Problem sums = problem_.op == Op::kBackward
+                       ? problem_.linear(problem_.transposed ? Op::kDgrad : Op::kFprop)
+                       : problem_;
+    scale = 2 / std::sqrt(float(DirectEngine::terms(sums)));
+  }
+  int64_t count = input.elements() - first;
+  CUdeviceptr start = buffers_[input.role] + first * problem_.item_size();
+  module_.kernel("fill").launch(stream_, ceil_div(count, kThreads), kThreads, start, count,
+                                int(input.role), scale, nan_period);
+}
+
+// All bits set is a NaN in every dtype.
+void Trial::poison_outputs() {
+  for (const Operand& output : problem_.outputs()) {
+    JCC_DRIVER(cuMemsetD8Async, buffers_[output.role], 0xff, problem_.bytes(output.role), stream_);
+  }
+  JCC_DRIVER(cuMemsetD8Async, buffers_[kWorkspace], 0xff, problem_.workspace, stream_);
+}
+
+// The stream waits while the runs are queued, so that a busy host does not add to their time.
+// A CUDA graph would do that too, but another thread's device-wide sync crashes its capture.
+Trial::Lap Trial::lap(const Engine& engine, int repeats, double head_start) {
+  auto began = std::chrono::steady_clock::now();
+  module_.kernel("idle").launch(stream_, 1, 1, uint64_t(1000 * head_start));
+  JCC_DRIVER(cuEventRecord, start_, stream_);
+  for (int i = 0; i < repeats; ++i) engine.run(stream_, buffers_);
+  JCC_DRIVER(cuEventRecord, stop_, stream_);
+  std::chrono::duration<double, std::micro> queuing = std::chrono::steady_clock::now() - began;
+  JCC_DRIVER(cuStreamSynchronize, stream_);
+  float milliseconds;
+  JCC_DRIVER(cuEventElapsedTime, &milliseconds, start_, stop_);
+  return {1000.0 * milliseconds, queuing.count()};
+}
+
+double Trial::time(const Engine& engine, int repeats) {
+  double best = INFINITY, head_start = kHeadStartPerRun * (repeats + 2);
+  for (int laps = 0, fair = 0; laps < kMaxLaps && fair < (best < kLongLap ? 2 : 1); ++laps) {
+    auto [running, queuing] = lap(engine, repeats, head_start);
+    best = std::min(best, running);
+    // A lap is too long by no more than the host was late.
+    if (queuing - head_start < 0.01 * running) ++fair;
+    head_start = 2 * std::min(head_start, queuing);
+  }
+  return best / repeats;
+}
+
+int64_t Trial::samples(const Operand& output) const {
+  int64_t affordable =
+      problem_.op == Op::kBackward ? kMaxSamples : kReferenceTerms / DirectEngine::terms(problem_);
+  return std::min(output.elements(), std::clamp(affordable, kMinSamples, kMaxSamples));
+}
+
+Trial::Values Trial::read_outputs() {
+  Kernel gather = module_.kernel("gather");
+  Values values;
+  for (const Operand& output : problem_.outputs()) {
+    int64_t count = samples(output);
+    gather.launch(stream_, ceil_div(count, kThreads), kThreads, buffers_[output.role], gathered_,
+                  output.elements(), count);
+    JCC_DRIVER(cuMemcpyDtoHAsync, values.emplace_back(count).data(), gathered_,
+               count * sizeof(double), stream_);
+    JCC_DRIVER(cuStreamSynchronize, stream_);
+  }
+  return values;
+}
+
+Trial::Values Trial::outputs_of(const Engine& engine) {
+  poison_outputs();
+  engine.run(stream_, buffers_);
+  return read_outputs();
+}
+
+Trial::Values Trial::reference() {
+  if (problem_.op == Op::kBackward) return outputs_of(*make_separate_backward(device_, problem_));
+  poison_outputs();
+  DirectEngine(device_, problem_).run_samples(stream_, buffers_, samples(problem_.outputs()[0]));
+  return read_outputs();
+}
+
+bool Trial::close(const Values& found, const Values& expected) const {
+  double allowed = tolerance(problem_);
+  std::vector<Operand> outputs = problem_.outputs();
+  for (size_t output = 0; output < found.size(); ++output) {
+    // From the inputs' scale, since a short output may be small by chance.
+    Role role = outputs[output].role;
+    bool over_pixels = role == kW || role == kDw || role == kDbias;
+    double typical = over_pixels ? std::sqrt(DirectEngine::terms(problem_.linear(Op::kWgrad))) : 1;
+    double widening = double(problem_.operand(kY).shape.back()) / problem_.operand(kX).shape.back();
+    typical *= role == kDx ? std::sqrt(std::max(1.0, widening)) : 1.0 / 3;
+    for (size_t i = 0; i < found[output].size(); ++i) {
+      double want = expected[output][i];
+      if (!(std::abs(found[output][i] - want) <= allowed * (std::abs(want) + typical)))
+        return false;
+    }
+  }
+  return true;
+}
+
+bool Trial::same_nans(const Values& found, const Values& expected) const {
+  for (size_t output = 0; output < found.size(); ++output) {
+    for (size_t i = 0; i < found[output].size(); ++i) {
+      bool has = std::isnan(found[output][i]), should = std::isnan(expected[output][i]);
+      if (should ? !has : has && problem_.isolated_groups) return false;
+    }
+  }
+  return true;
+}
+
+bool Trial::handles_nan_in(const Engine& engine, const Operand& input, int64_t channel) {
+  fill(input, channel, input.shape.back());
+  bool same = same_nans(outputs_of(engine), reference());
+  fill(input);
+  return same;
+}
+
+Trial::Verdict Trial::check(const Engine& engine) {
+  if (!close(outputs_of(engine), reference())) return Verdict::kWrong;
+  // Some engines' relu turns a NaN into 0. Some read into the groups on either side of their own,
+  // and multiply those by zeros.
+  const Problem& p = problem_;
+  bool forward = p.op == Op::kFprop || p.op == Op::kDgrad;
+  Operand input = p.inputs()[0];
+  int64_t channels = input.shape.back(), group = channels / p.groups;
+  std::vector<int64_t> poisoned;
+  if (p.isolated_groups && (forward || !p.depthwise())) {
+    poisoned = {group - 1, channels - group};
+  } else if (forward && p.activation == "relu") {
+    poisoned = {0};
+  }
+  for (int64_t channel : poisoned) {
+    if (!handles_nan_in(engine, input, channel)) return Verdict::kMishandlesNan;
+  }
+  return Verdict::kRight;
+}
+
+}  // namespace jcc

@@ -1,0 +1,296 @@
+#include "tuner/tuner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <future>
+#include <optional>
+#include <sstream>
+
+#include "engines/direct/engine.h"
+#include "engines/passes/pointwise.h"
+#include "runtime/disk_cache.h"
+#include "runtime/warning.h"
+#include "tuner/trial.h"
+
+namespace jcc {
+namespace {
+
+// In the order of preference when nothing is timed. A bare cuDNN plan comes before a fused one
+// because it is never far from the best, and its relu is ours.
+const std::array kFamilies = {&kStencilFamily, &kHopperFamily,     &kSeparateFamily,
+                              &kCudnnFamily,   &kCudnnFusedFamily, &kWideHopperFamily,
+                              &kStackedFamily, &kDirectFamily};
+
+// Raise it when an engine's name or saved form changes meaning, or when old choices would be poor.
+constexpr int kTunerRevision = 2;
+constexpr size_t kFallbacksAtOnce = 4;
+
+std::vector<Candidate> all_candidates(Device& device, const Problem& problem,
+                                      Rejections& rejections) {
+  std::vector<Candidate> all;
+  for (const Family* family : kFamilies) {
+    for (Candidate& candidate : family->candidates(device, problem, rejections)) {
+      all.push_back(std::move(candidate));
+    }
+  }
+  std::stable_sort(all.begin(), all.end(), [](auto& a, auto& b) { return a.tier < b.tier; });
+  return all;
+}
+
+Choice build(const Problem& problem, const Candidate& candidate) {
+  Choice choice{candidate.name, candidate.build()};
+  if (choice.engine->workspace() > problem.workspace) {
+    throw std::runtime_error("needs " + std::to_string(choice.engine->workspace()) +
+                             " bytes of workspace");
+  }
+  return choice;
+}
+
+std::vector<Choice> build_side_by_side(Device& device, const Problem& problem,
+                                       const std::vector<Candidate>& candidates,
+                                       Rejections& rejections) {
+  std::vector<std::future<Choice>> builds;
+  for (const Candidate& candidate : candidates) {
+    builds.push_back(std::async(std::launch::async, [&] {
+      DeviceScope scope(device);
+      return build(problem, candidate);
+    }));
+  }
+  Trial::prepare(device, problem);
+  std::vector<Choice> built;
+  for (size_t i = 0; i < builds.size(); ++i) {
+    try {
+      built.push_back(builds[i].get());
+    } catch (const OutOfMemory&) {
+      throw;  // It says nothing of the engine, so it must not shape a choice that is kept.
+    } catch (const std::exception& error) {
+      rejections.push_back(candidates[i].name + ": " + error.what());
+    }
+  }
+  return built;
+}
+
+int repeats_for(double microseconds) { return std::clamp(int(400 / (microseconds + 1)), 2, 16); }
+
+// Sorts by time, spending the repeats on those still close to the lead.
+void race(Trial& trial, std::vector<Choice>& field, Rejections& rejections) {
+  std::vector<Choice> runners;
+  for (Choice& choice : field) {
+    try {
+      choice.microseconds = trial.time(*choice.engine, 1);
+      runners.push_back(std::move(choice));
+    } catch (const OutOfMemory&) {
+      throw;
+    } catch (const std::exception& error) {
+      rejections.push_back(choice.name + ": " + error.what());
+    }
+  }
+  field = std::move(runners);
+  auto faster = [](const Choice& a, const Choice& b) { return a.microseconds < b.microseconds; };
+  std::stable_sort(field.begin(), field.end(), faster);
+  for (double margin : {1.5, 1.15, 1.05}) {
+    if (field.size() < 2) return;
+    double cutoff = margin * field[0].microseconds;
+    if (field[1].microseconds > cutoff) return;
+    for (Choice& choice : field) {
+      if (choice.microseconds > cutoff) break;
+      double again = trial.time(*choice.engine, repeats_for(choice.microseconds));
+      choice.microseconds = std::min(choice.microseconds, again);
+    }
+    std::stable_sort(field.begin(), field.end(), faster);
+  }
+}
+
+std::string fault_of(Trial::Verdict verdict) {
+  if (verdict == Trial::Verdict::kWrong) return "its output disagrees with the reference";
+  return verdict == Trial::Verdict::kMishandlesNan ? "it drops or spreads NaN" : "";
+}
+
+std::optional<Choice> fastest_right(Device& device, const Problem& problem,
+                                    const std::vector<Candidate>& candidates,
+                                    Rejections& rejections) {
+  std::vector<Choice> field = build_side_by_side(device, problem, candidates, rejections);
+  if (field.empty()) return std::nullopt;
+  Trial trial(device, problem);
+  race(trial, field, rejections);
+  for (Choice& choice : field) {
+    Trial::Verdict verdict = trial.check(*choice.engine);
+    if (verdict == Trial::Verdict::kRight) return std::move(choice);
+    rejections.push_back(choice.name + ": " + fault_of(verdict));
+    if (verdict == Trial::Verdict::kWrong) {
+      warn_once("wrong engine", "dropped " + rejections.back() + ", for " + problem.json());
+    }
+  }
+  return std::nullopt;
+}
+
+// Timed candidates race together. Otherwise the first right one wins, so the choice is repeatable.
+std::optional<Choice> search(Device& device, const Problem& problem,
+                             const std::vector<Candidate>& candidates, Rejections& rejections) {
+  bool timed = problem.autotune && !problem.deterministic;
+  for (auto first = candidates.begin(); first != candidates.end();) {
+    size_t most = !timed ? 1 : first->tier == Tier::kTimed ? candidates.size() : kFallbacksAtOnce;
+    std::vector<Candidate> batch = {*first++};
+    while (first != candidates.end() && first->tier == batch[0].tier && batch.size() < most) {
+      batch.push_back(*first++);
+    }
+    if (auto choice = fastest_right(device, problem, batch, rejections)) {
+      // In whole nanoseconds, as the cache keeps it.
+      choice->microseconds = timed ? std::round(choice->microseconds * 1000) / 1000 : 0;
+      return choice;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Choice> first_that_builds(const Problem& problem,
+                                        const std::vector<Candidate>& candidates,
+                                        Rejections& rejections) {
+  for (const Candidate& candidate : candidates) {
+    try {
+      return build(problem, candidate);
+    } catch (const std::exception& error) {
+      rejections.push_back(candidate.name + ": " + error.what());
+    }
+  }
+  return std::nullopt;
+}
+
+std::vector<Candidate> only_forced(const Problem& problem, const std::vector<Candidate>& all) {
+  std::string names;
+  for (const Candidate& candidate : all) {
+    if (candidate.name == problem.engine) return {candidate};
+    names += "\n  " + candidate.name;
+  }
+  throw std::invalid_argument("the engine '" + problem.engine + "' cannot run " + problem.json() +
+                              ". These can:" + names);
+}
+
+std::string cache_key(const Device& device, const Problem& problem) {
+  std::ostringstream key;
+  key << "plan " << kTunerRevision << " " << device.name << " sm_" << device.architecture << " x"
+      << device.multiprocessors << " driver " << library_version(Library::kDriver) << " cudnn "
+      << library_version(Library::kCudnn) << " nvrtc " << library_version(Library::kNvrtc)
+      << " sources " << kernel_sources_fingerprint() << "\n"
+      << problem.json();
+  return key.str();
+}
+
+void remember(const std::string& key, const Choice& choice) {
+  std::string saved;
+  try {
+    saved = choice.engine->save();
+  } catch (const std::exception&) {
+    // The name alone still spares the next process the timing.
+  }
+  auto nanoseconds = std::llround(choice.microseconds * 1000);
+  disk_cache::store(key, choice.name + "\n" + std::to_string(nanoseconds) + "\n" + saved);
+}
+
+std::optional<Choice> recall(Device& device, const Problem& problem, const std::string& key) {
+  std::optional<std::string> entry = disk_cache::load(key);
+  if (!entry) return std::nullopt;
+  std::istringstream lines(*entry);
+  std::string name;
+  int64_t nanoseconds;
+  if (!std::getline(lines, name) || !(lines >> nanoseconds) || lines.get() != '\n') return {};
+  std::string saved = entry->substr(size_t(lines.tellg()));
+  for (const Family* family : kFamilies) {
+    if (name.substr(0, name.find(':')) != family->name) continue;
+    try {
+      if (family->restore && !saved.empty()) {
+        return Choice{name, family->restore(device, problem, saved), nanoseconds / 1000.0};
+      }
+    } catch (const std::exception&) {
+      // Built again below.
+    }
+    Rejections ignored;
+    for (const Candidate& candidate : family->candidates(device, problem, ignored)) {
+      if (candidate.name != name) continue;
+      std::optional<Choice> choice = first_that_builds(problem, {candidate}, ignored);
+      if (choice) choice->microseconds = nanoseconds / 1000.0;
+      return choice;
+    }
+  }
+  return std::nullopt;
+}
+
+// Slow means a millisecond or more, and far more than even a modest GPU should need.
+void warn_if_slow(const Problem& p, const Choice& choice) {
+  if (!p.engine.empty() || p.op == Op::kBackward) return;
+  double products = double(p.operand(kY).elements()) * p.taps() * (p.channels / p.groups);
+  double modest = (p.bytes(kX) + p.bytes(kY)) / 3e5 + products * p.item_size() / 4e6;
+  bool slow = choice.name == kDirectFamily.name ? products > 1e8
+                                                : choice.microseconds > std::max(1e3, 10 * modest);
+  if (slow) {
+    warn_once("slow", "only the slow engine " + choice.name + " can run " + p.json() +
+                          ". Another `implementation` may be faster.");
+  }
+}
+
+Choice choose_afresh(Device& device, const Problem& problem, const std::string& key) {
+  Rejections rejections;
+  std::vector<Candidate> candidates = all_candidates(device, problem, rejections);
+  if (!problem.engine.empty()) candidates = only_forced(problem, candidates);
+  std::optional<Choice> choice;
+  try {
+    choice = search(device, problem, candidates, rejections);
+    if (choice) remember(key, *choice);
+  } catch (const OutOfMemory&) {
+    warn_once("memory",
+              "too little free GPU memory to tune, so some engines are chosen by rule and not "
+              "checked. Lower XLA_PYTHON_CLIENT_MEM_FRACTION for one run to fill the cache.");
+    choice = first_that_builds(problem, candidates, rejections);
+  }
+  if (choice) return std::move(*choice);
+  std::string message = "no engine can run " + problem.json();
+  for (const std::string& rejection : rejections) message += "\n  " + rejection;
+  throw std::runtime_error(message);
+}
+
+}  // namespace
+
+Choice choose_engine(Device& device, const Problem& problem) {
+  if (problem.op == Op::kBiasGrad) return {"pointwise", make_bias_grad(device, problem)};
+  std::string key = cache_key(device, problem);
+  std::optional<Choice> known = recall(device, problem, key);
+  Choice choice = known ? std::move(*known) : choose_afresh(device, problem, key);
+  warn_if_slow(problem, choice);
+  return choice;
+}
+
+std::vector<Finding> survey(Device& device, const Problem& problem, const std::string& prefix) {
+  DeviceScope scope(device);
+  Rejections rejections;
+  std::vector<Candidate> candidates;
+  for (Candidate& candidate : all_candidates(device, problem, rejections)) {
+    if (candidate.tier == Tier::kTimed && starts_with(candidate.name, prefix)) {
+      candidates.push_back(std::move(candidate));
+    }
+  }
+  auto unasked = [&](const std::string& rejection) { return !starts_with(rejection, prefix); };
+  rejections.erase(std::remove_if(rejections.begin(), rejections.end(), unasked), rejections.end());
+  std::vector<Choice> field = build_side_by_side(device, problem, candidates, rejections);
+
+  std::vector<Finding> findings;
+  for (const std::string& rejection : rejections) {
+    size_t split = rejection.find(": ");
+    findings.push_back({rejection.substr(0, split), 0, rejection.substr(split + 2)});
+  }
+  Trial trial(device, problem);
+  for (const Choice& choice : field) {
+    Finding& finding = findings.emplace_back(Finding{choice.name, 0});
+    try {
+      finding.microseconds = trial.time(*choice.engine, 1);
+      if (finding.microseconds < 1000) {
+        finding.microseconds = trial.time(*choice.engine, repeats_for(finding.microseconds));
+      }
+      finding.fault = fault_of(trial.check(*choice.engine));
+    } catch (const std::exception& error) {
+      finding.fault = error.what();
+    }
+  }
+  return findings;
+}
+
+}  // namespace jcc
