@@ -8,9 +8,9 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 
-from .support.cases import assert_trees_close, normal
+from ..api.test_general import FLAX_SETTINGS
+from ..support.cases import assert_trees_close, normal
 from .test_accelerate import X, exact  # noqa: F401
-from .test_general import FLAX_SETTINGS
 
 # nnx imports JAX's private names, so a new JAX can break it. `.ci/run` also runs this file alone,
 # on a JAX that nnx works with.

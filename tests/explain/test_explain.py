@@ -3,8 +3,8 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
-from .support.platforms import ON_GPU
-from .test_accelerate import BIAS, W, X, conv
+from ..accelerate.test_accelerate import BIAS, W, X, conv
+from ..support.platforms import ON_GPU
 
 
 def mixed(x, w, bias, *, train):

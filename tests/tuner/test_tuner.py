@@ -12,9 +12,9 @@ import pytest
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._runtime import TARGETS, native
 
-from .support.cases import Case, as_if_large
-from .support.platforms import KERNELS, cuda_text, finish, problems_in, run_python, start_python
-from .test_lowering import DENSE, DEPTHWISE, VERSION_1
+from ..lowering.test_lowering import DENSE, DEPTHWISE, VERSION_1
+from ..support.cases import Case, as_if_large
+from ..support.platforms import KERNELS, cuda_text, finish, problems_in, run_python, start_python
 
 pytestmark = pytest.mark.gpu
 
@@ -168,7 +168,7 @@ def test_a_wrong_engine_is_dropped_with_a_warning(tmp_path):
     assert "Activation::apply(z[i])" in source
     (kernels / "stencil.cu").write_text(source.replace("Activation::apply(z[i])", "z[i]"))
     code = f"""
-        from tests.test_tuner import *
+        from tests.tuner.test_tuner import *
         native().set_kernel_folder({str(kernels)!r})
         with jcc.options(autotune=False):
             DEPTHWISE.check()
@@ -181,7 +181,7 @@ def test_a_wrong_engine_is_dropped_with_a_warning(tmp_path):
 
 
 REPORT = """
-    from tests.test_tuner import *
+    from tests.tuner.test_tuner import *
     for case in (DENSE, DEPTHWISE.but(x=(2, 1, 8, 64), window=(1, 1))):
         case.check()
         print([(row.engine, row.time) for row in rows_of(case).values()])
@@ -211,7 +211,7 @@ def test_choices_are_remembered_and_a_damaged_cache_is_survived(tmp_path):
 def test_deterministic_gives_the_same_bits_in_every_run_and_process(tmp_path):
     code = """
         import hashlib
-        from tests.test_tuner import *
+        from tests.tuner.test_tuner import *
         with jcc.options(deterministic=True):
             for case in (DENSE.but(dtype="float32"), DENSE.but(x=(32, 28, 28, 64)), DEPTHWISE):
                 step, inputs = jax.jit(case.step), case.inputs()

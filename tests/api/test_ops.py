@@ -10,8 +10,8 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 
-from .support import reference
-from .support.cases import DTYPES, Case, assert_close, normal
+from ..support import reference
+from ..support.cases import DTYPES, Case, assert_close, normal
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 DENSE = Case((3, 10, 9, 16), (3, 3), 24)

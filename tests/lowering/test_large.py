@@ -9,8 +9,8 @@ import pytest
 
 import jax_cudnn_conv as jcc
 
-from .support.cases import Case, assert_close, normal
-from .support.platforms import run_python
+from ..support.cases import Case, assert_close, normal
+from ..support.platforms import run_python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
 
@@ -29,8 +29,8 @@ def pattern(shape, dtype):
 def test_jax_holding_97_percent_of_the_memory():
     out, err = run_python(
         """
-        from tests.test_large import *
-        from tests.test_lowering import DENSE
+        from tests.lowering.test_large import *
+        from tests.lowering.test_lowering import DENSE
         DENSE.check()
         # Tuning this would take more memory than JAX has left.
         case = Case((1, 256, 256, 64), (3, 3), 64, dtype="bfloat16")

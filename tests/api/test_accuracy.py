@@ -9,8 +9,8 @@ from scipy.special import expit
 
 import jax_cudnn_conv as jcc
 
-from .support import reference
-from .support.cases import Case, normal
+from ..support import reference
+from ..support.cases import Case, normal
 
 FAMILIES = {
     "dense": Case((4, 14, 14, 64), (3, 3), 64),

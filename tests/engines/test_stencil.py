@@ -6,10 +6,10 @@ import pytest
 
 from jax_cudnn_conv._runtime import native
 
-from .support import reference
-from .support.cases import DTYPES, Case, assert_close, normal
-from .support.emulator import run_stencil
-from .support.platforms import assert_every_configuration_is_right, cuda_text, problems_in
+from ..support import reference
+from ..support.cases import DTYPES, Case, assert_close, normal
+from ..support.emulator import run_stencil
+from ..support.platforms import assert_every_configuration_is_right, cuda_text, problems_in
 
 HALF = {"dtype": "bfloat16"}
 AWKWARD = {

@@ -12,8 +12,8 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 
-from .support.cases import assert_close, assert_trees_close, normal
-from .support.platforms import cuda_calls
+from ..support.cases import assert_close, assert_trees_close, normal
+from ..support.platforms import cuda_calls
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 SWAPPED = ("CHWN", "IHWO", "HWNC")

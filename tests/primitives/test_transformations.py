@@ -13,8 +13,8 @@ from jax.test_util import check_grads
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._runtime import TARGETS
 
-from .support.cases import Case, assert_close, assert_trees_close, normal
-from .support.platforms import cuda_calls, run_python
+from ..support.cases import Case, assert_close, assert_trees_close, normal
+from ..support.platforms import cuda_calls, run_python
 
 # Every size differs and is above 1, so that a wrong order of folding cannot pass.
 X, W, BIAS, Y = (2, 9, 4), (3, 2, 6), (6,), (2, 5, 6)
@@ -240,7 +240,7 @@ def test_the_persistent_compilation_cache_hits_in_a_second_process(tmp_path):
     code = """
         import contextlib, jax
         from tests.support import platforms, stand_in
-        from tests.test_transformations import SMALL
+        from tests.primitives.test_transformations import SMALL
         jax.monitoring.register_event_listener(lambda event, **_: print(event))
         with contextlib.nullcontext() if platforms.ON_GPU else stand_in.installed():
             SMALL.check()

@@ -13,8 +13,8 @@ import pytest
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._runtime import native
 
-from .support.cases import Case, assert_trees_close
-from .support.platforms import cuda_text, problems_in
+from ..support.cases import Case, assert_trees_close
+from ..support.platforms import cuda_text, problems_in
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,7 @@ import pytest
 
 from jax_cudnn_conv._runtime import native
 
-from .support.platforms import finish, run_python, start_python
+from ..support.platforms import finish, run_python, start_python
 
 PRELUDE = "from jax_cudnn_conv._runtime import native; cache = native()\n"
 VALUE = bytes(range(256)) * 3

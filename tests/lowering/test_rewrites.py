@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from . import fuzz
-from .support.cases import Case, as_if_large
-from .support.platforms import cuda_calls, cuda_text, problems_in
+from .. import fuzz
+from ..support.cases import Case, as_if_large
+from ..support.platforms import cuda_calls, cuda_text, problems_in
 
 # TF32 problems get the rewrites too. Through the stand-in they are exact, so any slip shows.
 FAST = {"precision": "default"}

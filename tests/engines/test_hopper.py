@@ -9,10 +9,10 @@ import pytest
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._runtime import TARGETS, native
 
-from .support import reference
-from .support.cases import Case, as_if_large, assert_close, normal
-from .support.emulator import run_hopper
-from .support.platforms import (
+from ..support import reference
+from ..support.cases import Case, as_if_large, assert_close, normal
+from ..support.emulator import run_hopper
+from ..support.platforms import (
     assert_every_configuration_is_right,
     cuda_calls,
     cuda_text,

@@ -9,8 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_conv as jcc
 
-from .support.cases import assert_trees_close, normal
-from .support.platforms import cuda_calls, cuda_text
+from ..support.cases import assert_trees_close, normal
+from ..support.platforms import cuda_calls, cuda_text
 
 X, W, BIAS = normal(0, 4, 7, 6, 8), normal(1, 3, 3, 8, 8, scale=0.1), normal(2, 8)
 KEY = jax.random.key(0)

@@ -9,8 +9,8 @@ import pytest
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._runtime import native
 
-from .support.cases import Case
-from .support.platforms import cuda_calls, cuda_text, problems_in, run_python
+from ..support.cases import Case
+from ..support.platforms import cuda_calls, cuda_text, problems_in, run_python
 
 DENSE = Case((4, 16, 16, 64), (3, 3), 64, dtype="bfloat16")
 DEPTHWISE = DENSE.but(groups=64)
@@ -130,7 +130,7 @@ def test_lowering_is_the_same_in_every_process_and_loads_no_cudnn():
     out, _ = run_python(
         """
         from pathlib import Path
-        from tests.test_lowering import DENSE, cuda_text
+        from tests.lowering.test_lowering import DENSE, cuda_text
         def loaded():
             return "libcudnn" in Path("/proc/self/maps").read_text()
         before = loaded()  # JAX's own CUDA plugin loads it.

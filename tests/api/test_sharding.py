@@ -12,8 +12,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jax_cudnn_conv as jcc
 
-from .support import stand_in
-from .support.cases import Case, assert_close, assert_trees_close
+from ..support import stand_in
+from ..support.cases import Case, assert_close, assert_trees_close
 
 pytestmark = pytest.mark.usefixtures("cpu_custom_calls")
 

@@ -11,8 +11,8 @@ import pytest
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._lowering import slicing
 
-from .support.cases import Case, assert_close, normal
-from .support.platforms import cuda_calls
+from ..support.cases import Case, assert_close, normal
+from ..support.platforms import cuda_calls
 
 NCHW = ("NCHW", "OIHW", "NCHW")
 conv_nchw = partial(jcc.conv, dimension_numbers=NCHW, padding="VALID")

@@ -7,7 +7,7 @@ import pytest
 
 from jax_cudnn_conv import __main__ as installation_check
 
-from .support.platforms import ON_GPU, run_python
+from ..support.platforms import ON_GPU, run_python
 
 LOAD_CUDNN = """
     from jax_cudnn_conv._runtime import native
