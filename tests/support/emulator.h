@@ -1,61 +1,68 @@
-// Takes the place of kernels/intrinsics.cuh and of CUDA itself, so that a kernel runs on the CPU
-// with a thread for each of its own. Every load is checked for bounds and alignment.
+// Takes the place of kernels/intrinsics.cuh and of CUDA itself, so that a kernel runs on the CPU.
+// Every load is checked for bounds and alignment. LANES threads take part in a shuffle.
+//
+// The tests build this hundreds of times, so it keeps clear of the heavy standard headers.
 #pragma once
 
-#include <algorithm>
-#include <atomic>
-#include <barrier>
-#include <bit>
-#include <cmath>
+#include "device_math.h"
+#include "fibers.h"
+
+// After fibers.h, which must come before the C library's headers.
 #include <cstring>
-#include <deque>
-#include <thread>
-#include <vector>
+#include <initializer_list>
 
 #define __global__
 #define __shared__ static
 #define __launch_bounds__(...)
 
-using std::exp, std::min, std::tanh;
-
 namespace {
 
 struct Index {
   unsigned x;
-};
-thread_local Index threadIdx, blockIdx, gridDim;
+} threadIdx, blockIdx, blockDim, gridDim;
 
-std::barrier<>* block_barrier;
-std::deque<std::barrier<>> lane_barriers;
-std::vector<std::pair<const char*, const char*>> readable;
-std::atomic<int> bad_loads;
+int faults;
 
-void __syncthreads() { block_barrier->arrive_and_wait(); }
+// The memory that a kernel may load from.
+class Ranges {
+  struct Range {
+    const char *start, *end;
+  } ranges_[64];
+  int count_;
+
+ public:
+  void clear() { count_ = 0; }
+  void emplace_back(const void* start, const void* end) {
+    if (count_ == sizeof ranges_ / sizeof(Range)) __builtin_trap();
+    ranges_[count_++] = {static_cast<const char*>(start), static_cast<const char*>(end)};
+  }
+  void operator=(std::initializer_list<Range> ranges) {
+    clear();
+    for (Range range : ranges) emplace_back(range.start, range.end);
+  }
+  bool hold(const char* at, int bytes) const {
+    for (int i = 0; i < count_; ++i) {
+      if (ranges_[i].start <= at && at + bytes <= ranges_[i].end) return true;
+    }
+    return false;
+  }
+} readable;
+
+struct Meetings {
+  Rendezvous block, first_warpgroup, lanes[1024];
+} meetings;
+
+void __syncthreads() { meetings.block.arrive_and_wait(Fibers::active->live); }
+void __syncwarp() { meetings.lanes[threadIdx.x / LANES].arrive_and_wait(LANES); }
 
 template <typename T>
 T __shfl_xor_sync(unsigned, T value, int distance) {
   static T exchange[1024];
-  auto& barrier = lane_barriers[threadIdx.x / LANES];
   exchange[threadIdx.x] = value;
-  barrier.arrive_and_wait();
+  __syncwarp();
   value = exchange[threadIdx.x ^ distance];
-  barrier.arrive_and_wait();
+  __syncwarp();
   return value;
-}
-
-float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
-unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
-double __hiloint2double(int, int) { return 0; }
-int __double2hiint(double) { return 0; }
-int __double2loint(double) { return 0; }
-float float_from_half(unsigned short) { return 0; }
-unsigned pack_float16(float, float) { return 0; }
-float fast_exp(float value) { return std::exp(value); }
-float fast_reciprocal(float value) { return 1 / value; }
-
-unsigned pack_bfloat16(float low, float high) {
-  auto round = [](unsigned bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
-  return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
 }
 
 template <typename T>
@@ -65,37 +72,33 @@ T* opaque(T* pointer) {
 
 template <int BYTES>
 void load_or_zero(const void* from, bool wanted, unsigned* words) {
-  std::fill_n(words, (BYTES + 3) / 4, 0);
+  std::memset(words, 0, (BYTES + 3) / 4 * 4);
   if (!wanted) return;
   auto* at = static_cast<const char*>(from);
-  auto holds = [&](auto range) { return range.first <= at && at + BYTES <= range.second; };
-  if (reinterpret_cast<size_t>(at) % BYTES ||
-      std::none_of(readable.begin(), readable.end(), holds)) {
-    ++bad_loads;
+  if (reinterpret_cast<size_t>(at) % BYTES || !readable.hold(at, BYTES)) {
+    ++faults;
   } else {
     std::memcpy(words, at, BYTES);
   }
 }
 
-// Returns the number of bad loads.
+// Returns the number of faults: bad accesses, and waits that would hang a GPU.
 template <typename Body>
 int run_grid(int blocks, int threads, Body body) {
-  std::barrier<> barrier(threads);
-  block_barrier = &barrier;
-  for (int i = 0; i < threads; i += LANES) lane_barriers.emplace_back(LANES);
-  std::vector<std::jthread> pool;
-  for (int thread = 0; thread < threads; ++thread) {
-    pool.emplace_back([&, thread] {
-      threadIdx.x = thread;
-      gridDim.x = blocks;
-      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
-        body();
-        __syncthreads();
-      }
-    });
+  if (threads < 1 || threads > 1024) return 1;
+  faults = 0, meetings = {};
+  gridDim.x = blocks, blockDim.x = threads;
+  auto thread = [](void* body) {
+    (*static_cast<Body*>(body))();
+    // __syncthreads does not wait for a thread that has returned.
+    meetings.block.release_if_complete(Fibers::active->live - 1);
+  };
+  Fibers fibers(threads, thread, &body);
+  for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
+    // A race that one order of the threads hides, the other shows.
+    if (!fibers.run(blockIdx.x % 2, [](int i) { threadIdx.x = i; })) return faults + 1;
   }
-  pool.clear();
-  return bad_loads;
+  return faults;
 }
 
 }  // namespace

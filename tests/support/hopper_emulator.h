@@ -2,10 +2,6 @@
 // layouts that the PTX manual gives, and every use of shared memory is checked for bounds.
 #pragma once
 
-#include <condition_variable>
-#include <map>
-#include <mutex>
-
 #include "elements.cuh"
 
 #define __grid_constant__
@@ -33,50 +29,40 @@ alignas(1024) char shared_bytes[SHARED_BYTES];
 
 template <typename T>
 T* shared(int offset) {
-  if (offset < 0 || offset + sizeof(T) > SHARED_BYTES || offset % alignof(T))
-    ++bad_loads, offset = 0;
+  if (offset < 0 || offset + sizeof(T) > SHARED_BYTES || offset % alignof(T)) ++faults, offset = 0;
   return reinterpret_cast<T*>(shared_bytes + offset);
 }
 
 int swizzled(int offset, int line_bytes) { return offset ^ offset / 128 % (line_bytes / 16) * 16; }
 
 int warpgroup_index() { return threadIdx.x / 128; }
-void __syncwarp() { lane_barriers[threadIdx.x / 32].arrive_and_wait(); }
-std::barrier<> first_warpgroup(128);
-void sync_first_warpgroup() { first_warpgroup.arrive_and_wait(); }
+void sync_first_warpgroup() { meetings.first_warpgroup.arrive_and_wait(128); }
 
 struct Barrier {
   int arrivals, pending, bytes, phase;
-  std::condition_variable completed;
-};
-std::map<int, Barrier> barriers;
-std::mutex barrier_mutex;
+} barriers[SHARED_BYTES / 8 + 1];
 
-void init_barrier(int at, int arrivals) {
-  shared<long>(at);
-  Barrier& barrier = barriers[at];
-  barrier.pending = barrier.arrivals = arrivals;
-  barrier.bytes = barrier.phase = 0;
+Barrier& barrier_at(int at) { return barriers[shared<long>(at) - shared<long>(0)]; }
+
+void init_barrier(int at, int arrivals) { barrier_at(at) = {arrivals, arrivals}; }
+
+Barrier& initialised_barrier(int at) {
+  faults += !barrier_at(at).arrivals;
+  return barrier_at(at);
 }
 
 void advance(int at, int arrivals, int bytes) {
-  std::lock_guard lock(barrier_mutex);
-  Barrier& barrier = barriers.at(at);
+  Barrier& barrier = initialised_barrier(at);
   barrier.pending -= arrivals, barrier.bytes += bytes;
-  if (barrier.pending || barrier.bytes) return;
-  barrier.pending = barrier.arrivals, ++barrier.phase;
-  barrier.completed.notify_all();
+  if (!barrier.pending && !barrier.bytes) barrier.pending = barrier.arrivals, ++barrier.phase;
 }
 
 void arrive(int at) { advance(at, 1, 0); }
 void arrive_expecting(int at, int bytes) { advance(at, 1, bytes); }
 
-// What would hang a GPU counts as a fault.
 void wait(int at, int parity) {
-  std::unique_lock lock(barrier_mutex);
-  Barrier& barrier = barriers.at(at);
-  auto done = [&] { return bad_loads || barrier.phase % 2 != parity; };
-  if (!barrier.completed.wait_for(lock, std::chrono::minutes(2), done)) ++bad_loads;
+  const int& phase = initialised_barrier(at).phase;
+  while (phase % 2 == parity) Fibers::active->wait_for_change(phase);
 }
 
 // Calls move(in shared memory, in the tensor or null) for each element, and returns the bytes.
@@ -84,7 +70,8 @@ template <typename Move>
 int for_each_element(const TensorMap& map, Corner corner, int start, Move move) {
   int count = 1;
   for (int axis = 0; axis < 5; ++axis) count *= map.box[axis] / map.steps[axis];
-  if (start % 1024 || *std::max_element(map.box, map.box + 5) > 256) ++bad_loads;
+  for (long length : map.box) faults += length > 256;
+  faults += start % 1024 != 0;
   for (int i = 0; i < count; ++i) {
     long rest = i, index = 0, stride = 1;
     bool inside = true;
