@@ -6,14 +6,21 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if "JAX_CUDNN_CONV_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jax_cudnn_conv_tests")
     os.environ["JAX_CUDNN_CONV_CACHE_DIR"] = _cache.name
+# The references multiply small matrices, for which BLAS's threads only spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 
-from .support import stand_in  # noqa: E402
+from .support import stand_in, subsets  # noqa: E402
 from .support.platforms import ON_GPU  # noqa: E402
+
+# Optimising XLA's code for the CPU would double the suite's time. Child processes skip it too.
+if not ON_GPU:
+    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 
 def pytest_addoption(parser):
@@ -21,7 +28,11 @@ def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="run only the tests that fill a GPU")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the markers.
 def pytest_collection_modifyitems(config, items):
+    for marker, strides in subsets.STRIDES.items():
+        for item in subsets.choose(items, strides):
+            item.add_marker(marker)
     large = config.getoption("--large")
     wanted = {item: bool(item.get_closest_marker("large")) == large for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])

@@ -6,7 +6,6 @@ pytest tests/installation.py
 import subprocess
 import sys
 import tarfile
-import venv
 import zipfile
 
 import pytest
@@ -23,15 +22,22 @@ def run(*command, cwd):
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
+    run(sys.executable, "-m", "build", "--installer=uv", "--outdir", folder, ROOT, cwd=folder)
     return {"sdist": next(folder.glob("*.tar.gz")), "wheel": next(folder.glob("*.whl"))}
 
 
 @pytest.fixture
 def python(tmp_path):
     """Runs a clean environment's Python, outside the checkout."""
-    venv.create(tmp_path / "env", with_pip=True)
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
     return lambda *args: run(tmp_path / "env/bin/python", "-I", *args, cwd=tmp_path)
+
+
+@pytest.fixture
+def install(python, tmp_path):
+    """Installs into that environment. pip would unpack gigabytes each time, where uv links them."""
+    command = [sys.executable, "-m", "uv", "pip", "install", "--python", "env/bin/python"]
+    return lambda requirement: run(*command, requirement, cwd=tmp_path)
 
 
 def unpacked(sdist, folder):
@@ -49,8 +55,8 @@ def as_git_url(sdist, folder):
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_the_installation_check_passes(dist, python, tmp_path, source):
-    python("-m", "pip", "install", dist.get(source) or as_git_url(dist["sdist"], tmp_path))
+def test_the_installation_check_passes(dist, python, install, tmp_path, source):
+    install(dist.get(source) or as_git_url(dist["sdist"], tmp_path))
     assert python("-m", "jax_cudnn_conv").endswith("OK\n")
     python("-c", "from jax_cudnn_conv._runtime import native; native()")
 
@@ -66,17 +72,17 @@ def test_what_the_wheel_holds(dist, tmp_path):
 
 
 @pytest.mark.parametrize("cuda", [12, 13])
-def test_one_wheel_loads_the_libraries_of_either_extra(dist, python, cuda):
-    python("-m", "pip", "install", f"{dist['wheel']}[cuda{cuda}]")
+def test_one_wheel_loads_the_libraries_of_either_extra(dist, python, install, cuda):
+    install(f"{dist['wheel']}[cuda{cuda}]")
     code = "from jax_cudnn_conv._runtime import native; print(*native().library({!r}))"
     cudnn, nvrtc = (python("-c", code.format(name)) for name in ("cuDNN", "NVRTC"))
     assert cudnn.startswith("9.") and "/env/" in cudnn
     assert nvrtc.startswith(f"{cuda}.") and "/env/" in nvrtc
 
 
-def test_without_cuda_it_is_pure_python(dist, python, tmp_path, monkeypatch):
+def test_without_cuda_it_is_pure_python(dist, python, install, tmp_path, monkeypatch):
     """The build as macOS would run it, with no compiler."""
-    python("-m", "pip", "install", "scikit-build-core")
+    install("scikit-build-core")
     monkeypatch.setenv("CXX", "false")
     python(
         "-c",
@@ -86,5 +92,5 @@ def test_without_cuda_it_is_pure_python(dist, python, tmp_path, monkeypatch):
         "from scikit_build_core.build import build_wheel\n"
         f"sys.platform = 'darwin'; build_wheel({str(tmp_path)!r})",
     )
-    python("-m", "pip", "install", next(tmp_path.glob("*-py3-none-any.whl")))
+    install(next(tmp_path.glob("*-py3-none-any.whl")))
     assert python("-m", "jax_cudnn_conv").endswith("OK\n")
