@@ -28,7 +28,9 @@ def test_links(page):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebook(path):
+def test_notebook(path, monkeypatch):
+    # Unlike the other tests, these spend longer running their programs than compiling them.
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
     notebook = nbformat.read(path, 4)
     nbclient.execute(notebook, cwd=path.parent, timeout=900)
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
