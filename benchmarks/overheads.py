@@ -13,8 +13,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 from jax import Array
 
+from .first_calls import first_calls, host_noise
 from .layer import Function, Layer, both_passes, noise_pool, reference_layers, select
-from .processes import comparisons, host_noise
 from .timing import interleaved, jax_timer, relative_error
 
 _CHAINED = Layer("chained", "dense", (8, 16, 16, 64), (3, 3), 64)
@@ -78,9 +78,10 @@ def _train_step(layer: Layer, contender: str) -> tuple[Function, Any]:
 
 
 def first_call(layers: Sequence[Layer]) -> None:
-    for found in comparisons({layer.name: partial(_train_step, layer) for layer in layers}):
+    for layer in layers:
+        seconds = first_calls(partial(_train_step, layer))
         line = "first call: empty cache {cold:.2f} s, second process {warm:.2f} s, lax {lax:.2f} s"
-        print(f"{found.name:18} {line.format(**found.first_call)}", flush=True)
+        print(f"{layer.name:18} {line.format(**seconds)}", flush=True)
 
 
 def main() -> None:

@@ -16,8 +16,8 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
+from .first_calls import host_noise
 from .layer import Layer
-from .processes import host_noise
 
 # Growth allowed, in MiB: over the second half of the shapes, for each, and over all the steps.
 _PER_SHAPE, _FOR_STEPS = 2, 32

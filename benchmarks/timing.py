@@ -27,24 +27,26 @@ def jax_timer(function: Callable[..., Any], *args: Any) -> Timer:
     return run
 
 
-def _enough_calls(timer: Timer) -> tuple[int, int]:
+def _enough_calls(timer: Timer, sample: float) -> tuple[int, int]:
     """The calls that add a sample's length to a single one, and the rounds worth their time."""
     single, calls = min(timer(1), timer(1)), 1
-    if single > 10 * _SAMPLE_SECONDS:
+    if single > 10 * sample:
         return 1, 1
-    while (added := timer(1 + calls) - single) < _SAMPLE_SECONDS:
-        calls = ceil(calls * 1.2 * _SAMPLE_SECONDS / max(added, _SAMPLE_SECONDS / 4))
+    while (added := timer(1 + calls) - single) < sample:
+        calls = ceil(calls * 1.2 * sample / max(added, sample / 4))
     return calls, _ROUNDS
 
 
-def interleaved(timers: Mapping[str, Timer]) -> dict[str, float]:
+def interleaved(
+    timers: Mapping[str, Timer], sample_seconds: float = _SAMPLE_SECONDS
+) -> dict[str, float]:
     """Median microseconds a call, warm, with the contenders taking turns.
 
     Starting the device and waiting for it can take a millisecond, so a sample is the time that
     further calls add to a single one. What the GPU ran just before moves a time by some percent,
     so the ring of contenders changes direction every round.
     """
-    plans = {name: _enough_calls(timer) for name, timer in timers.items()}
+    plans = {name: _enough_calls(timer, sample_seconds) for name, timer in timers.items()}
     samples: dict[str, list[float]] = {name: [] for name in timers}
     order = list(timers)
     for turn in range(_ROUNDS):

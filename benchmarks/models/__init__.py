@@ -1,0 +1,1 @@
+"""Whole steps of stock networks: with `accelerate`, in lax and in PyTorch."""

@@ -1,0 +1,194 @@
+"""The order of a run: compile side by side, then give the GPU to one process at a time."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from ..timing import interleaved
+from .contenders import can_run
+from .record import Record, best_lax
+from .worker import Worker, WorkerError
+
+_SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+# The usual allocator would keep all that XLA's autotuner has ever used.
+_COMPILING = _SHARED_GPU | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+_INPUT_MAKERS = 2
+_SAMPLE_SECONDS = 0.03
+_TUNING_SECONDS = 600
+
+
+class Race:
+    def __init__(
+        self,
+        networks: Sequence[str],
+        contenders: Sequence[str],
+        record: Record,
+        folder: Path,
+        scratch: Path,
+    ) -> None:
+        self._networks, self._contenders, self._record = networks, contenders, record
+        self._folder, self._scratch, self._tiny = folder, scratch, record.tiny
+        self._start = time.monotonic()
+        self._workers: list[Worker] = []
+        self._jax_runners = {
+            name: self._worker("jax_runner", _SHARED_GPU) for name in contenders if name != "torch"
+        }
+        # For each network and contender that has compiled.
+        self._runners: dict[tuple[str, str], Worker] = {}
+        self._programs: dict[tuple[str, str], Path] = {}
+
+    def run(self, jobs: int, compile_seconds: float) -> None:
+        try:
+            self._compile(jobs, self._start + compile_seconds)
+            for network in self._networks:
+                self._time(network)
+            # Last, so that the profiler cannot slow anything that is timed.
+            for network in self._networks:
+                self._profile(network)
+        finally:
+            for worker in self._workers:
+                worker.close()
+
+    def _worker(self, module: str, environment: dict[str, str]) -> Worker:
+        self._workers.append(Worker(f"{__package__}.{module}", environment))
+        return self._workers[-1]
+
+    def _progress(self, network: str, text: str) -> None:
+        elapsed = time.monotonic() - self._start
+        print(f"[{elapsed:4.0f} s] {network}: {text}", file=sys.stderr, flush=True)
+
+    def _fail(self, network: str, contender: str, error: WorkerError) -> None:
+        self._runners.pop((network, contender), None)
+        self._record.add(network, contender, failure=str(error))
+        self._progress(network, f"{contender} failed in {str(error)[:200]}")
+
+    @contextmanager
+    def _surviving(self, network: str, contender: str) -> Iterator[None]:
+        try:
+            yield
+        except WorkerError as error:
+            self._fail(network, contender, error)
+
+    def _compile(self, jobs: int, deadline: float) -> None:
+        def tasks(*contenders: str) -> list[Callable[[Worker], None]]:
+            return [
+                partial(self._compile_one, network, contender, deadline)
+                for contender in contenders
+                for network in self._networks
+                if contender in self._contenders and can_run(contender, network)
+            ]
+
+        def compilers() -> list[Worker]:
+            return [self._worker("programs", _COMPILING) for _ in range(jobs)]
+
+        makers = [self._worker("inputs", {"JAX_PLATFORMS": "cpu"}) for _ in range(_INPUT_MAKERS)]
+        inputs = [partial(self._make_inputs, name) for name in self._networks if self._jax_runners]
+        # Ours compiles sooner than lax, and leaves its places to the contender that matters least.
+        lanes = [
+            (inputs, makers),
+            (tasks("lax"), compilers()),
+            (tasks("ours", "lax_fused"), compilers()),
+            (tasks("torch"), compilers()),
+        ]
+        with ThreadPoolExecutor(len(lanes)) as pool:
+            list(pool.map(lambda lane: _share_out(*lane), lanes))
+
+    def _make_inputs(self, network: str, maker: Worker) -> None:
+        try:
+            maker.call("write", network, self._tiny, self._scratch / network)
+        except WorkerError as error:
+            for contender in self._jax_runners:
+                self._fail(network, contender, error)
+
+    def _compile_one(self, network: str, contender: str, deadline: float, compiler: Worker) -> None:
+        def compile_in(worker: Worker, *args: Any) -> Any:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise WorkerError(worker, "compile_step: out of time")
+            return worker.call("compile_step", network, self._tiny, *args, seconds=left)
+
+        with self._surviving(network, contender):
+            if contender == "torch":
+                # Its program lives in the process that compiled it.
+                runner = self._worker("torch_runner", self._torch_environment())
+                seconds = compile_in(runner)
+            else:
+                runner = self._jax_runners[contender]
+                path, seconds = compile_in(compiler, contender, self._folder)
+                self._programs[network, contender] = path
+                runner.call("preload", network, self._tiny, path)
+            self._runners[network, contender] = runner
+            self._record.add(network, contender, compile_seconds=seconds)
+            done = "reused" if seconds is None else f"compiled in {seconds:.0f} s"
+            self._progress(network, f"{contender} {done}")
+
+    def _torch_environment(self) -> dict[str, str]:
+        return {
+            "TORCHINDUCTOR_CACHE_DIR": str(self._folder / "torch"),
+            "TORCHINDUCTOR_COMPILE_THREADS": "4",
+        }
+
+    def _files(self, network: str, contender: str) -> tuple[Any, ...]:
+        return network, self._tiny, self._programs[network, contender], self._scratch / network
+
+    def _still_in(self, network: str) -> dict[str, Worker]:
+        runners = {name: self._runners.get((network, name)) for name in self._contenders}
+        return {name: runner for name, runner in runners.items() if runner}
+
+    def _time(self, network: str) -> None:
+        for name, runner in self._still_in(network).items():
+            args = () if name == "torch" else (*self._files(network, name), name == "lax")
+            with self._surviving(network, name):
+                found = runner.call("begin", *args, seconds=_TUNING_SECONDS)
+                self._record.add(network, name, **found)
+        times = self._milliseconds(network)
+        for name, runner in self._still_in(network).items():
+            self._record.add(network, name, milliseconds=times[name])
+            with self._surviving(network, name):
+                if name == "torch":
+                    runner.close()
+                else:
+                    runner.call("end")
+        if times:
+            self._progress(network, ", ".join(f"{name} {ms:.2f} ms" for name, ms in times.items()))
+
+    def _milliseconds(self, network: str) -> dict[str, float]:
+        while runners := self._still_in(network):
+            timers = {name: partial(runner.call, "seconds") for name, runner in runners.items()}
+            try:
+                return {k: us / 1000 for k, us in interleaved(timers, _SAMPLE_SECONDS).items()}
+            except WorkerError as error:
+                (failed,) = (name for name, runner in runners.items() if runner is error.worker)
+                self._fail(network, failed, error)
+        return {}
+
+    def _profile(self, network: str) -> None:
+        for name, runner in self._still_in(network).items():
+            if name in ("ours", best_lax(self._record.rows[network])):
+                with self._surviving(network, name):
+                    found = runner.call("profile", *self._files(network, name))
+                    self._record.add(network, name, kernels=found)
+
+
+def _share_out(tasks: Sequence[Callable[[Worker], None]], workers: Sequence[Worker]) -> None:
+    """Runs the tasks in order, each with a worker that is free, and then closes the workers."""
+    free: SimpleQueue[Worker] = SimpleQueue()
+    for worker in workers:
+        free.put(worker)
+
+    def run(task: Callable[[Worker], None]) -> None:
+        worker = free.get()
+        try:
+            task(worker)
+        finally:
+            free.put(worker)
+
+    with ThreadPoolExecutor(len(workers)) as pool:
+        list(pool.map(run, tasks))
+    for worker in workers:
+        worker.close()
