@@ -15,19 +15,19 @@ def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def write(network: str, tiny: bool, path: Path) -> None:
+def write_inputs(network: str, tiny: bool, path: Path) -> None:
     workload = networks.build(network, tiny)
 
-    def values() -> list[jax.Array]:
-        leaves = jax.tree.leaves(
-            (workload.init(jax.random.key(0)), workload.data(jax.random.key(1)))
-        )
+    def values(init_key: jax.Array, data_key: jax.Array) -> list[jax.Array]:
+        leaves = jax.tree.leaves((workload.init(init_key), workload.data(data_key)))
         return [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
 
-    path.write_bytes(pickle.dumps(jax.device_get(jax.jit(values)())))
+    # It runs once, and optimising a generator for each parameter takes long.
+    make = jax.jit(values, compiler_options={"xla_backend_optimization_level": 0})
+    path.write_bytes(pickle.dumps(jax.device_get(make(jax.random.key(0), jax.random.key(1)))))
 
 
-def read(path: Path, types: tuple[Carry, Any], noise: float = 0) -> tuple[Carry, Any]:
+def read_inputs(path: Path, types: tuple[Carry, Any], noise: float = 0) -> tuple[Carry, Any]:
     """New arrays on the device, with each parameter off by about `noise` of itself."""
     carry, batch = types
     stored = jax.tree.structure((carry.params, carry.state, batch))

@@ -9,7 +9,8 @@ import jax
 
 from ..networks import NETWORKS
 from ..profile import launches
-from . import agreement, inputs, kernels, programs
+from . import agreement, kernels, programs
+from .inputs import read_inputs
 from .step import first_gradients
 
 _program = cache(programs.load)
@@ -18,7 +19,7 @@ _program = cache(programs.load)
 class _Loop:
     def __init__(self, program: programs.Program, inputs_path: Path, noise: float = 0) -> None:
         self.program = program
-        arguments = inputs.read(inputs_path, program.types, noise)
+        arguments = read_inputs(inputs_path, program.types, noise)
         self.carry, self.batch = jax.block_until_ready(arguments)
 
     def step(self) -> tuple[Any, jax.Array]:

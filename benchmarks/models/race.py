@@ -18,9 +18,8 @@ from .worker import Worker, WorkerError
 _SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 # The usual allocator would keep all that XLA's autotuner has ever used.
 _COMPILING = _SHARED_GPU | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-_INPUT_MAKERS = 2
+_INPUT_MAKERS = 3
 _SAMPLE_SECONDS = 0.03
-_TUNING_SECONDS = 600
 
 
 class Race:
@@ -34,7 +33,7 @@ class Race:
     ) -> None:
         self._networks, self._contenders, self._record = networks, contenders, record
         self._folder, self._scratch, self._tiny = folder, scratch, record.tiny
-        self._start = time.monotonic()
+        self._start = self._deadline = time.monotonic()
         self._workers: list[Worker] = []
         self._jax_runners = {
             name: self._worker("jax_runner", _SHARED_GPU) for name in contenders if name != "torch"
@@ -44,8 +43,9 @@ class Race:
         self._programs: dict[tuple[str, str], Path] = {}
 
     def run(self, jobs: int, compile_seconds: float) -> None:
+        self._deadline = self._start + compile_seconds
         try:
-            self._compile(jobs, self._start + compile_seconds)
+            self._compile(jobs)
             for network in self._networks:
                 self._time(network)
             # Last, so that the profiler cannot slow anything that is timed.
@@ -75,10 +75,10 @@ class Race:
         except WorkerError as error:
             self._fail(network, contender, error)
 
-    def _compile(self, jobs: int, deadline: float) -> None:
+    def _compile(self, jobs: int) -> None:
         def tasks(*contenders: str) -> list[Callable[[Worker], None]]:
             return [
-                partial(self._compile_one, network, contender, deadline)
+                partial(self._compile_one, network, contender)
                 for contender in contenders
                 for network in self._networks
                 if contender in self._contenders and can_run(contender, network)
@@ -97,29 +97,34 @@ class Race:
             (tasks("torch"), compilers()),
         ]
         with ThreadPoolExecutor(len(lanes)) as pool:
-            list(pool.map(lambda lane: _share_out(*lane), lanes))
+            try:
+                list(pool.map(lambda lane: _share_out(*lane), lanes))
+            finally:
+                self._deadline = self._start  # After an interrupt, nothing more begins.
+
+    def _call_in_time(self, worker: Worker, function: str, network: str, *args: Any) -> Any:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise WorkerError(worker, f"{function}: out of time")
+        return worker.call(function, network, self._tiny, *args, seconds=left)
 
     def _make_inputs(self, network: str, maker: Worker) -> None:
         try:
-            maker.call("write", network, self._tiny, self._scratch / network)
+            self._call_in_time(maker, "write_inputs", network, self._scratch / network)
         except WorkerError as error:
             for contender in self._jax_runners:
                 self._fail(network, contender, error)
 
-    def _compile_one(self, network: str, contender: str, deadline: float, compiler: Worker) -> None:
-        def compile_in(worker: Worker, *args: Any) -> Any:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise WorkerError(worker, "compile_step: out of time")
-            return worker.call("compile_step", network, self._tiny, *args, seconds=left)
-
+    def _compile_one(self, network: str, contender: str, compiler: Worker) -> None:
         with self._surviving(network, contender):
             if contender == "torch":
                 # Its program lives in the process that compiled it.
                 runner = self._worker("torch_runner", self._torch_environment())
-                seconds = compile_in(runner)
+                seconds = self._call_in_time(runner, "compile_step", network)
             else:
                 runner = self._jax_runners[contender]
-                path, seconds = compile_in(compiler, contender, self._folder)
+                path, seconds = self._call_in_time(
+                    compiler, "compile_step", network, contender, self._folder
+                )
                 self._programs[network, contender] = path
                 runner.call("preload", network, self._tiny, path)
             self._runners[network, contender] = runner
@@ -140,12 +145,20 @@ class Race:
         runners = {name: self._runners.get((network, name)) for name in self._contenders}
         return {name: runner for name, runner in runners.items() if runner}
 
+    def _begin(self, network: str, contender: str) -> None:
+        args = (
+            () if contender == "torch" else (*self._files(network, contender), contender == "lax")
+        )
+        with self._surviving(network, contender):
+            found = self._runners[network, contender].call("begin", *args)
+            self._record.add(network, contender, **found)
+
     def _time(self, network: str) -> None:
-        for name, runner in self._still_in(network).items():
-            args = () if name == "torch" else (*self._files(network, name), name == "lax")
-            with self._surviving(network, name):
-                found = runner.call("begin", *args, seconds=_TUNING_SECONDS)
-                self._record.add(network, name, **found)
+        names = set(self._still_in(network))
+        # Only ours tunes itself in its first step, and needs the GPU to itself for that.
+        for together in (names - {"ours"}, names & {"ours"}):
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(partial(self._begin, network), together))
         times = self._milliseconds(network)
         for name, runner in self._still_in(network).items():
             self._record.add(network, name, milliseconds=times[name])
