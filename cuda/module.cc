@@ -2,11 +2,15 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "engines/direct/engine.h"
 #include "engines/hopper/config.h"
+#include "engines/passes/helpers.h"
+#include "engines/passes/pointwise.h"
 #include "engines/stencil/config.h"
 #include "runtime/disk_cache.h"
 #include "runtime/kernel.h"
 #include "tuner/plans.h"
+#include "tuner/tuner.h"
 #include "xla/handlers.h"
 
 namespace jcc {
@@ -73,20 +77,43 @@ py::list stencil_kernels(const std::string& problem) {
   return list;
 }
 
-py::list hopper_kernels(const std::string& problem, int multiprocessors) {
+py::list hopper_kernels(const std::string& problem, int multiprocessors, int shared_bytes) {
   py::list list;
-  for (const HopperConfig& config : hopper_configs(Problem::parse(problem), multiprocessors)) {
+  for (const HopperConfig& config :
+       hopper_configs(Problem::parse(problem), {multiprocessors, shared_bytes})) {
     auto view = [&](bool of_source) {
       TensorView v = config.view(of_source);
       return std::array{v.sizes, v.box, v.steps};
     };
-    list.append(py::dict(
-        "name"_a = config.name(), "source"_a = config.source().text(),
-        "variants"_a = config.variants(), "workers"_a = config.workers(multiprocessors),
-        "shared_bytes"_a = config.shared_bytes(), "writes"_a = config.writes,
-        "dy_is_source"_a = config.dy_is_source(), "views"_a = std::array{view(true), view(false)}));
+    list.append(py::dict("name"_a = config.name(), "source"_a = config.source().text(),
+                         "variants"_a = config.variants(),
+                         "workers"_a = config.workers(multiprocessors),
+                         "threads"_a = config.threads(), "shared_bytes"_a = config.shared_bytes(),
+                         "writes"_a = config.writes, "dy_is_source"_a = config.dy_is_source(),
+                         "views"_a = std::array{view(true), view(false)}));
   }
   return list;
+}
+
+template <typename Struct>
+py::bytes bytes_of(const Struct& argument) {
+  return {reinterpret_cast<const char*>(&argument), sizeof argument};
+}
+
+py::dict pass_kernel(const std::string& text, int most_row_blocks) {
+  Problem problem = Problem::parse(text);
+  RowLayout layout(problem);
+  layout.grid.row_blocks = std::min(layout.grid.row_blocks, most_row_blocks);
+  return py::dict("source"_a = layout.source(problem).text(), "grid"_a = bytes_of(layout.grid),
+                  "blocks"_a = layout.blocks(), "matrices"_a = layout.matrices,
+                  "partials"_a = layout.grid.row_blocks * layout.grid.period);
+}
+
+py::dict direct_kernel(const std::string& text) {
+  Problem problem = Problem::parse(text);
+  return py::dict("source"_a = DirectEngine::source(problem).text(),
+                  "shape"_a = bytes_of(DirectEngine::Shape(problem)),
+                  "terms"_a = DirectEngine::terms(problem));
 }
 
 py::bytes compile_source(const std::string& source, int architecture) {
@@ -115,10 +142,16 @@ PYBIND11_MODULE(_native, m) {
   m.def("cache_folder", disk_cache::folder);
 
   // For tests and benchmarks.
+  m.def("upgraded", [](const std::string& problem) { return Problem::parse(problem).json(); });
   m.def("buffer_shapes", buffer_shapes);
   m.def("survey", survey_engines, "problem"_a, "prefix"_a = "", WithoutGil());
   m.def("stencil_kernels", stencil_kernels);
-  m.def("hopper_kernels", hopper_kernels, "problem"_a, "multiprocessors"_a = 132);
+  m.def("hopper_kernels", hopper_kernels, "problem"_a, "multiprocessors"_a, "shared_bytes"_a);
+  m.def("pass_kernel", pass_kernel);
+  m.def("direct_kernel", direct_kernel);
+  m.def("helpers_kernel", [](const std::string& problem) {
+    return helpers_source(Problem::parse(problem).dtype).text();
+  });
   m.def("compile", compile_source);
   m.def("cache_load", cache_load);
   m.def("cache_store", disk_cache::store);

@@ -8,7 +8,8 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ._accelerate import accelerate
 from ._api.general import conv_general_dilated
-from ._api.ops import bias_grad, conv, conv_bias_sigmoid, conv_dgrad, conv_transpose, conv_wgrad
+from ._api.gradients import bias_grad, conv_dgrad, conv_wgrad
+from ._api.ops import conv, conv_bias_sigmoid, conv_transpose
 from ._explain import explain
 from ._model.options import options
 

@@ -9,11 +9,13 @@ from types import ModuleType
 
 import jax
 
+from ._model.architectures import PORTABLE, Architecture, architecture_of
+
 # Stored programs name these targets and carry this version; see docs/design.md before changing it.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Users list the targets by name to export them, so the names outlast a version of the format.
 TARGETS = {
-    op: f"jax_cudnn_conv_{op}_v{FORMAT_VERSION}"
-    for op in ("fprop", "dgrad", "wgrad", "bias_grad", "backward")
+    op: f"jax_cudnn_conv_{op}_v1" for op in ("fprop", "dgrad", "wgrad", "bias_grad", "backward")
 }
 
 _LIBRARY_FOLDERS = ("cudnn/lib", "cu13/lib", "cuda_nvrtc/lib")
@@ -50,6 +52,12 @@ def native() -> ModuleType:
 
 def is_nvidia(device: jax.Device) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+def architecture(device: jax.Device) -> Architecture:
+    if not is_nvidia(device):
+        return PORTABLE
+    return architecture_of(int(device.compute_capability.replace(".", "")))
 
 
 def require_native_on_gpu() -> None:

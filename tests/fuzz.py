@@ -1,4 +1,4 @@
-"""A differential fuzzer over geometry, dtype, layout and transformation, against float64 NumPy.
+"""A differential fuzzer over geometry, steps, dtype, layout and transformation, against float64.
 
 python -m tests.fuzz --first 0 --count 2000 --jobs 16
 """
@@ -20,7 +20,7 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
-from .support import reference
+from .support.blocks import random_block
 from .support.cases import as_if_large, assert_close, random_case
 
 COPIES = 3
@@ -48,12 +48,12 @@ def _mapped(case, axes):
     ]
     sets = [(*s[:3], case.away_from_kink(*s)) for s in sets]
     stacked = [
-        np.stack(values) if axis == 0 and values[0] is not None else values[0]
+        jax.tree.map(lambda *each: np.stack(each), *values) if axis == 0 else values[0]
         for values, axis in zip(zip(*sets), axes)
     ]
     found = jax.jit(jax.vmap(case.step, axes))(*stacked)
     for i, inputs in enumerate(sets):
-        own = [None if value is None else np.asarray(value)[i] for value in found]
+        own = jax.tree.map(lambda value, i=i: np.asarray(value)[i], found)
         case.compare(own, case.expected(*inputs), inputs[3])
 
 
@@ -65,13 +65,22 @@ def ensemble(case):
     _mapped(case, (None, 0, 0, 0))
 
 
+def mapped_operands(case):
+    _mapped(case, (None, None, 0, 0))
+
+
 def mapped_samples(case):
     """The gradient of vmap, as Equinox takes it."""
     inputs = case.inputs()
 
     def step(x, w, bias, dy):
-        layer = jax.vmap(lambda x, w, b: case.layer(x[None], w, b)[0], (0, None, None))
-        y, pullback = jax.vjp(layer, x, w, bias)
+        def one(x, w, bias):
+            return case.layer(
+                x[None], w, jax.tree.map(lambda b, a: b if a is None else b[None], bias, axes)
+            )[0]
+
+        axes = jax.tree.map(lambda operand: 0 if operand.ndim > 1 else None, bias)
+        y, pullback = jax.vjp(jax.vmap(one, (0, None, axes)), x, w, bias)
         return y, *pullback(dy)
 
     case.compare(jax.jit(step)(*inputs), case.expected(*inputs), inputs[3])
@@ -79,13 +88,9 @@ def mapped_samples(case):
 
 def forward_mode(case):
     *primals, _ = case.inputs()
-    x_dot, w_dot, bias_dot, _ = case.inputs(seed=1)
-    _, found = jax.jit(lambda *a: jax.jvp(case.layer, a[:3], a[3:]))(
-        *primals, x_dot, w_dot, bias_dot
-    )
-    z_dot = case.preactivation(x_dot, primals[1], bias_dot)
-    z_dot += case.preactivation(primals[0], w_dot, None)
-    expected = z_dot * reference.SLOPES[case.activation](case.preactivation(*primals))
+    *dots, _ = case.inputs(seed=1)
+    _, found = jax.jit(lambda *a: jax.jvp(case.layer, a[:3], a[3:]))(*primals, *dots)
+    expected = case.tangent(primals, dots)
     keep = case.away_from_kink(*primals, np.ones_like(expected))
     assert_close(np.asarray(found, np.float64) * keep, expected * keep, case.kind, scale=2.0)
 
@@ -95,6 +100,7 @@ TRANSFORMATIONS = (
     rematerialised,
     per_example,
     ensemble,
+    mapped_operands,
     mapped_samples,
     forward_mode,
 )
@@ -102,7 +108,7 @@ TRANSFORMATIONS = (
 
 def run(seed):
     rng = np.random.default_rng(seed)
-    case = random_case(rng)
+    case = random_block(rng) if rng.integers(4) else random_case(rng)
     transformation = TRANSFORMATIONS[rng.integers(len(TRANSFORMATIONS))]
     # Tuning takes most of the time, and choosing by rule has to be right too.
     options = jcc.options(autotune=bool(rng.integers(16) == 0))

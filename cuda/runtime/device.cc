@@ -27,6 +27,7 @@ Device& Device::of(CUcontext context) {
   device->architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                          attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   device->multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  device->shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   if (device->architecture < 80) {
     throw std::runtime_error(device->name + " is sm_" + std::to_string(device->architecture) +
                              ", and sm_80 or newer is needed. Pass implementation=\"xla\".");

@@ -16,6 +16,7 @@ struct Device {
   std::string name;
   int architecture;  // 90 for sm_90.
   int multiprocessors;
+  int shared_bytes;       // The most that one block can have.
   std::mutex timing;      // Held while engines are timed, so that trials do not disturb each other.
   CUstream trial_stream;  // Never destroyed: a cuDNN handle keeps the last stream that it ran on.
   std::atomic<bool> has_cudnn_plans = false;

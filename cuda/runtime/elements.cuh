@@ -1,4 +1,4 @@
-// Moves vectors of ELEMENT between memory and registers, where they are float32 or wider.
+// Moves vectors between memory and registers, where they are float32 or wider.
 #pragma once
 
 #include "intrinsics.cuh"
@@ -55,22 +55,54 @@ struct alignas(BYTES) Words {
 };
 
 // N elements at a multiple of N move in the widest pieces that this alignment allows.
-template <int N>
-constexpr int PIECE = (N & -N) * sizeof(Element) > 16 ? 16 / sizeof(Element) : N & -N;
+template <int N, typename Type>
+constexpr int PIECE_OF = (N & -N) * sizeof(Type) > 16 ? 16 / sizeof(Type) : N & -N;
 
 // A vector as it came from memory, so that loading and converting can be far apart.
-template <int N>
+template <int N, typename Type = Element>
 struct Raw {
-  static constexpr int BYTES = PIECE<N> * sizeof(Element);
-  unsigned words[N / PIECE<N>][(BYTES + 3) / 4];
+  static constexpr int PIECE = PIECE_OF<N, Type>, BYTES = PIECE * sizeof(Type);
+  static constexpr int WORDS = (BYTES + 3) / 4;
+  unsigned words[N / PIECE][WORDS];
 
-  void load(const Element* from, bool wanted = true) {
+  void load(const Type* from, bool wanted = true) {
 #pragma unroll
-    for (int i = 0; i < N / PIECE<N>; ++i) {
-      load_or_zero<BYTES>(from + i * PIECE<N>, wanted, words[i]);
+    for (int i = 0; i < N / PIECE; ++i) load_or_zero<BYTES>(from + i * PIECE, wanted, words[i]);
+  }
+
+  // From `first` on, going round a row of this width.
+  void load_round(const Type* row, int first, int width, bool wanted) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      unsigned* to = words[i / PIECE] + i % PIECE * sizeof(Type) / 4;
+      bool upper = sizeof(Type) == 2 && i % PIECE % 2;
+      unsigned lower = upper ? *to : 0;
+      load_or_zero<sizeof(Type)>(row + (first + i) % width, wanted, to);
+      if (upper) *to = *to << 16 | lower;
     }
   }
-  Real operator[](int i) const { return Element::get(words[i / PIECE<N>], i % PIECE<N>); }
+
+  // For memory that the kernel may also write, which rules out the read-only path of `load`.
+  void read(const Type* from) {
+#pragma unroll
+    for (int i = 0; i < N / PIECE; ++i) {
+      if constexpr (BYTES == 2) {
+        words[i][0] = *reinterpret_cast<const unsigned short*>(from + i);
+      } else {
+        Words<BYTES> piece = *reinterpret_cast<const Words<BYTES>*>(from + i * PIECE);
+#pragma unroll
+        for (int j = 0; j < WORDS; ++j) words[i][j] = piece.word[j];
+      }
+    }
+  }
+
+  template <typename Visit>
+  void for_each_word(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < N / PIECE * WORDS; ++i) visit(words[i / WORDS][i % WORDS]);
+  }
+
+  Real operator[](int i) const { return Type::get(words[i / PIECE], i % PIECE); }
 };
 
 template <int N>
@@ -87,17 +119,17 @@ Real load_one(const Element* from) {
   return value;
 }
 
-template <int N>
-void store(Element* to, const Real* values) {
-  constexpr int BYTES = PIECE<N> * sizeof(Element);
+template <int N, typename Type>
+void store(Type* to, const Real* values) {
+  constexpr int PIECE = PIECE_OF<N, Type>, BYTES = PIECE * sizeof(Type);
 #pragma unroll
-  for (int i = 0; i < N; i += PIECE<N>) {
+  for (int i = 0; i < N; i += PIECE) {
     if constexpr (BYTES == 2) {
-      *reinterpret_cast<unsigned short*>(to + i) = Element::word(values + i, 1, 0);
+      *reinterpret_cast<unsigned short*>(to + i) = Type::word(values + i, 1, 0);
     } else {
       Words<BYTES> piece;
 #pragma unroll
-      for (int j = 0; j < BYTES / 4; ++j) piece.word[j] = Element::word(values + i, PIECE<N>, j);
+      for (int j = 0; j < BYTES / 4; ++j) piece.word[j] = Type::word(values + i, PIECE, j);
       *reinterpret_cast<Words<BYTES>*>(to + i) = piece;
     }
   }

@@ -25,6 +25,16 @@ float fast_exp(float value) {
   return value;
 }
 
+float fast_log(float value) {
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value));
+  return value * 0.6931471806f;
+}
+
+float fast_sin(float value) {
+  asm("sin.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value));
+  return value;
+}
+
 float fast_reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value));
   return value;

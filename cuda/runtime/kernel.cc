@@ -86,13 +86,12 @@ std::string kernel_sources_fingerprint() {
   return std::to_string(fingerprint);
 }
 
-KernelSource::KernelSource(std::string file, Dtype dtype, const std::string& activation)
-    : file_(std::move(file)),
-      head_("#define ELEMENT " + std::string(name(dtype)) + "\n#define ACTIVATION " + activation +
-            "_activation\n") {}
+KernelSource::KernelSource(std::string file, Dtype dtype) : file_(std::move(file)) {
+  define("ELEMENT", name(dtype));
+}
 
-KernelSource& KernelSource::flag(const std::string& macro) {
-  head_ += "#define " + macro + "\n";
+KernelSource& KernelSource::define(const std::string& macro, const std::string& value) {
+  head_ += "#define " + macro + " " + value + "\n";
   return *this;
 }
 

@@ -18,8 +18,8 @@ using Table = std::vector<std::vector<int64_t>>;
 // A translation unit: the constants that specialise a template, then the template.
 class KernelSource {
  public:
-  KernelSource(std::string file, Dtype dtype, const std::string& activation = "identity");
-  KernelSource& flag(const std::string& macro);
+  KernelSource(std::string file, Dtype dtype);
+  KernelSource& define(const std::string& macro, const std::string& value = "");
   KernelSource& constant(const std::string& name, int64_t value);
   KernelSource& list(const std::string& name, const std::vector<int64_t>& values);
   KernelSource& table(const std::string& name, const Table& rows);

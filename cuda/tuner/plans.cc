@@ -4,6 +4,8 @@
 #include <map>
 #include <shared_mutex>
 
+#include "tuner/tuner.h"
+
 namespace jcc {
 namespace {
 

@@ -18,8 +18,8 @@ constexpr int kMaxLaps = 6;
 constexpr double kHeadStartPerRun = 50;  // Microseconds: about what queuing a run takes at most.
 constexpr double kLongLap = 10000;       // Microseconds: one lap this long is enough.
 
-const Module& trial_module(Device& device, const Problem& problem) {
-  return Module::shared(device, KernelSource("trial.cu", problem.dtype));
+const Module& trial_module(Device& device, Dtype dtype) {
+  return Module::shared(device, KernelSource("trial.cu", dtype));
 }
 
 // The error allowed, relative to an output's size plus the typical one's.
@@ -27,6 +27,8 @@ double tolerance(const Problem& p) {
   Problem longest = p.op == Op::kBackward ? p.linear(Op::kWgrad) : p;
   double growth = std::max(64.0, 4 * std::sqrt(double(DirectEngine::terms(longest))));
   double summation = growth * (p.dtype == Dtype::kFloat64 ? 0x1p-53 : 0x1p-24);
+  // Nothing on the way to this float32 result may be rounded to 16 bits.
+  if (p.op != Op::kBackward && p.wide(p.result()) && p.prologue.empty()) return 0x1p-11 + summation;
   if (p.dtype == Dtype::kBfloat16) return 0x1p-5 + summation;
   if (p.dtype == Dtype::kFloat16 || (p.dtype == Dtype::kFloat32 && p.tf32)) {
     return 0x1p-7 + summation;
@@ -37,7 +39,9 @@ double tolerance(const Problem& p) {
 }  // namespace
 
 void Trial::prepare(Device& device, const Problem& problem) {
-  trial_module(device, problem);
+  for (const auto& ports : {problem.input_ports, problem.output_ports}) {
+    for (const Port& port : ports) trial_module(device, port.dtype);
+  }
   if (problem.op == Op::kBackward) {
     make_separate_backward(device, problem);
   } else {
@@ -49,7 +53,7 @@ Trial::Trial(Device& device, const Problem& problem)
     : device_(device),
       problem_(problem),
       turn_(device.timing),
-      module_(trial_module(device, problem)),
+      module_(trial_module(device, problem.dtype)),
       stream_(device.trial_stream),
       start_(JCC_FUNCTION(kDriver, cuEventDestroy)),
       stop_(JCC_FUNCTION(kDriver, cuEventDestroy)) {
@@ -83,9 +87,11 @@ void Trial::fill(const Operand& input, int64_t first, int64_t nan_period) {
     scale = 2 / std::sqrt(float(DirectEngine::terms(sums)));
   }
   int64_t count = input.elements() - first;
-  CUdeviceptr start = buffers_[input.role] + first * problem_.item_size();
-  module_.kernel("fill").launch(stream_, ceil_div(count, kThreads), kThreads, start, count,
-                                int(input.role), scale, nan_period);
+  CUdeviceptr start = buffers_[input.role] + first * size_of(input.dtype);
+  trial_module(device_, input.dtype)
+      .kernel("fill")
+      .launch(stream_, ceil_div(count, kThreads), kThreads, start, count, int(input.role), scale,
+              nan_period);
 }
 
 // All bits set is a NaN in every dtype.
@@ -130,10 +136,10 @@ int64_t Trial::samples(const Operand& output) const {
 }
 
 Trial::Values Trial::read_outputs() {
-  Kernel gather = module_.kernel("gather");
   Values values;
   for (const Operand& output : problem_.outputs()) {
     int64_t count = samples(output);
+    Kernel gather = trial_module(device_, output.dtype).kernel("gather");
     gather.launch(stream_, ceil_div(count, kThreads), kThreads, buffers_[output.role], gathered_,
                   output.elements(), count);
     JCC_DRIVER(cuMemcpyDtoHAsync, values.emplace_back(count).data(), gathered_,
@@ -162,7 +168,7 @@ bool Trial::close(const Values& found, const Values& expected) const {
   for (size_t output = 0; output < found.size(); ++output) {
     // From the inputs' scale, since a short output may be small by chance.
     Role role = outputs[output].role;
-    bool over_pixels = role == kW || role == kDw || role == kDbias;
+    bool over_pixels = role == kW || role == kDw || role == gradient_of(0);
     double typical = over_pixels ? std::sqrt(DirectEngine::terms(problem_.linear(Op::kWgrad))) : 1;
     double widening = double(problem_.operand(kY).shape.back()) / problem_.operand(kX).shape.back();
     typical *= role == kDx ? std::sqrt(std::max(1.0, widening)) : 1.0 / 3;
@@ -194,16 +200,15 @@ bool Trial::handles_nan_in(const Engine& engine, const Operand& input, int64_t c
 
 Trial::Verdict Trial::check(const Engine& engine) {
   if (!close(outputs_of(engine), reference())) return Verdict::kWrong;
-  // Some engines' relu turns a NaN into 0. Some read into the groups on either side of their own,
-  // and multiply those by zeros.
+  // Some engines' clipping turns a NaN into 0. Some read into the groups on either side of their
+  // own, and multiply those by zeros.
   const Problem& p = problem_;
-  bool forward = p.op == Op::kFprop || p.op == Op::kDgrad;
   Operand input = p.inputs()[0];
   int64_t channels = input.shape.back(), group = channels / p.groups;
   std::vector<int64_t> poisoned;
-  if (p.isolated_groups && (forward || !p.depthwise())) {
+  if (p.isolated_groups && (p.forward() || !p.depthwise())) {
     poisoned = {group - 1, channels - group};
-  } else if (forward && p.activation == "relu") {
+  } else if (p.forward() && p.has_activation()) {
     poisoned = {0};
   }
   for (int64_t channel : poisoned) {

@@ -15,20 +15,27 @@
 namespace jcc {
 namespace {
 
-// In the order of preference when nothing is timed. A bare cuDNN plan comes before a fused one
-// because it is never far from the best, and its relu is ours.
-const std::array kFamilies = {&kStencilFamily, &kHopperFamily,     &kSeparateFamily,
-                              &kCudnnFamily,   &kCudnnFusedFamily, &kWideHopperFamily,
-                              &kStackedFamily, &kDirectFamily};
+const std::array kFamilies = {&kStencilFamily, &kHopperFamily, &kSeparateFamily,   &kSplitFamily,
+                              &kStackedFamily, &kCudnnFamily,  &kCudnnFusedFamily, &kDirectFamily};
 
 // Raise it when an engine's name or saved form changes meaning, or when old choices would be poor.
-constexpr int kTunerRevision = 2;
+constexpr int kTunerRevision = 3;
 constexpr size_t kFallbacksAtOnce = 4;
+
+// A stored program may name a family that this build no longer has.
+std::vector<const Family*> families_of(const Problem& problem) {
+  std::vector<const Family*> list;
+  for (const std::string& name : problem.families) {
+    std::copy_if(kFamilies.begin(), kFamilies.end(), std::back_inserter(list),
+                 [&](const Family* family) { return name == family->name; });
+  }
+  return list;
+}
 
 std::vector<Candidate> all_candidates(Device& device, const Problem& problem,
                                       Rejections& rejections) {
   std::vector<Candidate> all;
-  for (const Family* family : kFamilies) {
+  for (const Family* family : families_of(problem)) {
     for (Candidate& candidate : family->candidates(device, problem, rejections)) {
       all.push_back(std::move(candidate));
     }
@@ -195,7 +202,7 @@ std::optional<Choice> recall(Device& device, const Problem& problem, const std::
   int64_t nanoseconds;
   if (!std::getline(lines, name) || !(lines >> nanoseconds) || lines.get() != '\n') return {};
   std::string saved = entry->substr(size_t(lines.tellg()));
-  for (const Family* family : kFamilies) {
+  for (const Family* family : families_of(problem)) {
     if (name.substr(0, name.find(':')) != family->name) continue;
     try {
       if (family->restore && !saved.empty()) {
@@ -251,7 +258,7 @@ Choice choose_afresh(Device& device, const Problem& problem, const std::string& 
 }  // namespace
 
 Choice choose_engine(Device& device, const Problem& problem) {
-  if (problem.op == Op::kBiasGrad) return {"pointwise", make_bias_grad(device, problem)};
+  if (problem.op == Op::kBiasGrad) return {"pointwise", make_pullback(device, problem)};
   std::string key = cache_key(device, problem);
   std::optional<Choice> known = recall(device, problem, key);
   Choice choice = known ? std::move(*known) : choose_afresh(device, problem, key);

@@ -1,7 +1,7 @@
 #include "xla/handlers.h"
 
 #include "engines/cudnn/handles.h"
-#include "tuner/plans.h"
+#include "engines/plan.h"
 
 namespace jcc {
 namespace {
@@ -73,8 +73,8 @@ class CallBuffers {
 
   void add(const Operand& operand, const ffi::AnyBuffer& buffer) {
     constexpr std::array kTypes = {ffi::BF16, ffi::F16, ffi::F32, ffi::F64};
-    if (buffer.element_type() != kTypes[static_cast<int>(problem_.dtype)]) {
-      fail(std::string("a buffer is not ") + name(problem_.dtype));
+    if (buffer.element_type() != kTypes[static_cast<int>(operand.dtype)]) {
+      fail(std::string("a buffer is not ") + name(operand.dtype));
     }
     auto sizes = buffer.dimensions();
     if (sizes.size() != operand.shape.size() + 1 || sizes[0] != slices_ ||
@@ -83,7 +83,7 @@ class CallBuffers {
            std::to_string(slices_) + ", " + shape_text(operand.shape) + ")");
     }
     first_[operand.role] = reinterpret_cast<CUdeviceptr>(buffer.untyped_data());
-    step_[operand.role] = operand.elements() * problem_.item_size();
+    step_[operand.role] = operand.bytes();
     if (first_[operand.role] % 16 || (slices_ > 1 && step_[operand.role] % problem_.alignment)) {
       fail("a buffer is not aligned");
     }

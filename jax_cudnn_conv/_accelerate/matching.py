@@ -12,8 +12,8 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 
 from .._api.general import is_weight_gradient
-from .._model.activations import ACTIVATIONS
 from .._model.geometry import Shape
+from .._model.kinds import ACTIVATIONS
 from .dataflow import INPUT, Dataflow, Formula, formula_of, formula_of_jaxpr
 
 # More than the longest activation has, written out.
@@ -140,7 +140,7 @@ def _activation_names(dtype: Any) -> dict[Formula, str]:
     return {
         formula_of_jaxpr(jax.make_jaxpr(activation.function)(operand).jaxpr, [INPUT]): name
         for name, activation in ACTIVATIONS.items()
-        if name != "identity"
+        if not (activation.constant or activation.operand_gradient)
     }
 
 

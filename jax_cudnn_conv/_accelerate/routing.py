@@ -13,6 +13,7 @@ from jax.extend.core.primitives import conv_general_dilated_p
 
 from .._api import arguments as check
 from .._api import general
+from .._api.fusion import Applied, Fusion
 from .._api.tracing import trace
 from .._model.options import current_options
 from .dataflow import Dataflow
@@ -122,8 +123,13 @@ def _substitute(jaxpr: Any, implementation: str | None) -> Any:
 def _run_layer(
     layer: Layer, implementation: str | None, lhs: Array, rhs: Array, bias: Array | None = None
 ) -> list[Array]:
-    lhs, bias = lhs.reshape(layer.lhs_shape), None if bias is None else bias.ravel()
-    result = general.run(lhs, rhs, layer.params, bias, layer.activation, implementation)
+    after = [Applied(layer.activation)] * (layer.activation != "identity")
+    if bias is not None:
+        features = layer.params["dimension_numbers"].out_spec[1]
+        shape = [bias.size if axis == features else 1 for axis in range(rhs.ndim)]
+        after.insert(0, Applied("add", operand=bias.reshape(shape)))
+    lhs = lhs.reshape(layer.lhs_shape)
+    result = general.run(lhs, rhs, layer.params, Fusion(after=after), implementation)
     for view in layer.views:
         result = _bind(view, result)
     return [result]

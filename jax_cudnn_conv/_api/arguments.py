@@ -1,7 +1,7 @@
 """Checks the public functions' arguments. Each error names the argument, its value and the fix."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,15 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._model.activations import ACTIVATIONS
 from .._model.geometry import Shape
 
 IntOrInts = int | Sequence[int]
-ActivationLike = str | Callable[[Array], Array] | None
 DimensionNumbers = lax.ConvDimensionNumbers | tuple[str, str, str] | None
 
 _IMPLEMENTATIONS = (None, "cudnn", "xla")
-_ALIASES: dict[Any, str] = {jnp.tanh: "tanh", lax.tanh: "tanh", lax.logistic: "sigmoid"}
 
 
 def array(name: str, value: Any) -> Array:
@@ -84,20 +81,31 @@ def implementation(value: Any) -> str | None:
     return value
 
 
-def activation(value: Any) -> tuple[str, Callable[[Array], Array] | None]:
-    """The name to fuse, and the function to apply afterwards if it cannot be fused."""
-    if value is None:
-        return "identity", None
-    if isinstance(value, str):
-        if value not in ACTIVATIONS:
-            raise ValueError(
-                f"activation must be one of {tuple(ACTIVATIONS)}, a function or None, got {value!r}"
-            )
-        return value, None
-    if not callable(value):
-        raise TypeError(f"activation must be a name, a function or None, got {value!r}")
-    known = [*((row.function, name) for name, row in ACTIVATIONS.items()), *_ALIASES.items()]
-    return next(((name, None) for f, name in known if f is value), ("identity", value))
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def floating_dtype(name: str, value: Any) -> jnp.dtype:
+    try:
+        if jnp.issubdtype(value, jnp.floating):
+            return jnp.dtype(jax.dtypes.canonicalize_dtype(value))
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(f"{name} must be a floating-point dtype such as jnp.float32, got {value!r}")
+
+
+def result_dtype(preferred: Any, data: jnp.dtype, default: jnp.dtype) -> jnp.dtype:
+    if preferred is None:
+        return default
+    dtype = floating_dtype("preferred_element_type", preferred)
+    if dtype.itemsize < data.itemsize or jnp.issubdtype(data, jnp.complexfloating):
+        raise TypeError(
+            f"preferred_element_type must be no narrower than the data's {data.name}, "
+            f"got {dtype.name}"
+        )
+    return dtype
 
 
 def precision(value: Any) -> lax.Precision:
@@ -144,14 +152,3 @@ def dimension_numbers(
     if any(sorted(spec) != list(range(ndim)) for spec in specs):
         raise ValueError(f"dimension_numbers must name each of {ndim} axes once, got {value!r}")
     return lax.ConvDimensionNumbers(*(tuple(map(int, spec)) for spec in specs))
-
-
-def bias(value: Any, features: int) -> Array | None:
-    if value is None:
-        return None
-    checked = array("bias", value)
-    if checked.shape != (features,):
-        raise ValueError(
-            f"bias must have shape ({features},), one for each output channel, got {checked.shape}"
-        )
-    return checked

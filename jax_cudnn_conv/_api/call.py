@@ -1,15 +1,18 @@
 """Takes checked arguments from the caller's layout to the primitives' and back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._lowering.slicing import MAX_BYTES
 from .._model.geometry import Shape
 from .._model.problem import Problem
+from .._model.steps import Step, operand_name
 from .._primitives.layer import layer
 from .sharding import OutSharding, on_mesh
 
@@ -82,19 +85,30 @@ class Call:
 
 # Under jit, an eager call is one dispatch and a repeated layer is traced once.
 @partial(jax.jit, static_argnums=0)
-def convolution(call: Call, a: Array, b: Array, bias: Array | None) -> Array:
+def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]) -> Array:
+    """`operands` are those of the epilogue's steps, each with the result's axes."""
     problem, g = call.problem, call.problem.geometry
-    first, second, last = call.layouts
+    first, _, last = call.layouts
 
-    def run(a: Array, b: Array, bias: Array | None) -> Array:
-        a = first.enter(a.astype(problem.dtype), g.groups)[None]
-        b = second.enter(b.astype(problem.dtype), g.groups)[None]
-        result = layer(problem, a, b, None if bias is None else bias.astype(problem.dtype)[None])
-        return last.leave(result[0], g.groups)
+    def enter(step: Step, operand: Array) -> Array:
+        shape = step.operand_shape(problem.result_shape)
+        ordered = last.enter(operand.astype(step.dtype), g.groups)
+        sizes = (*ordered.shape[: len(shape) - 2], ordered.shape[-1])
+        return jnp.broadcast_to(ordered.reshape(sizes), shape[1:])[None]
+
+    def run(a: Array, b: Array, *operands: Array | None) -> Array:
+        inputs = {
+            name: layout.enter(array.astype(problem.dtype_of(role)), g.groups)[None]
+            for name, role, layout, array in zip("aw", problem.operands, call.layouts, (a, b))
+        }
+        for i, (step, operand) in enumerate(zip(problem.epilogue, operands)):
+            if operand is not None:
+                inputs[operand_name(i)] = enter(step, operand)
+        return last.leave(layer(problem, inputs)[0], g.groups)
 
     shape = last.shape(g.shape(problem.result)[1:])
     follows: list[int | None] = [None] * len(shape)
     if problem.op != "wgrad":
         for result_axis, operand_axis in zip(last.order[:-1], first.order[:-1]):
             follows[result_axis] = operand_axis
-    return on_mesh(run, (a, b, bias), shape, follows, call.out_sharding)
+    return on_mesh(run, (a, b, *operands), shape, follows, call.out_sharding)

@@ -12,11 +12,13 @@ from jax import Array, lax
 from jax.extend.core.primitives import conv_general_dilated_p
 from jax.typing import DTypeLike
 
+from .._lowering.route import route
 from .._model.geometry import Axis, Geometry, dilated
 from .._model.options import current_options
 from .._model.problem import Op, Problem, unsupported
 from . import arguments as check
-from .call import Call, Layout, convolution
+from .call import Layout
+from .fusion import Fusion, run_fused
 from .padding import forward_axes, transposed_axes
 from .sharding import OutSharding, check_out_sharding
 
@@ -25,6 +27,7 @@ Params = Mapping[str, Any]
 
 # A weight gradient's result is a window, and few windows are larger than this and their output too.
 _LARGE_WINDOW = 49
+_NOTHING = Fusion()
 
 
 def conv_general_dilated(
@@ -90,22 +93,24 @@ def run(
     lhs: Array,
     rhs: Array,
     params: Params,
-    bias: Array | None = None,
-    activation: str = "identity",
+    fusion: Fusion = _NOTHING,
     implementation: str | None = None,
 ) -> Array:
-    """A weight gradient takes no bias or activation."""
-    dtype = jnp.dtype(params["preferred_element_type"] or lhs.dtype)
-    # float16 and bfloat16 may each be preferred for the other, and neither holds all of the other.
-    mixed = dtype != lhs.dtype and dtype.itemsize == 2
+    """A weight gradient takes no steps. `rhs` may be the float32 original of 16-bit weights."""
+    dtype = jnp.dtype(lhs.dtype)
+    fusion = fusion._replace(
+        dtype=jnp.dtype(fusion.dtype or params["preferred_element_type"] or dtype)
+    )
     precision = check.precision(params["precision"] or lax.Precision.DEFAULT)
 
     def call(
         op: Op, g: Geometry, layouts: tuple[Layout, Layout, Layout], a: Array, b: Array
     ) -> Array:
-        compute = jnp.dtype(jnp.float32) if mixed else dtype
-        problem = Problem(op, g, compute, precision, implementation, current_options(), activation)
-        return convolution(Call(problem, layouts, params["out_sharding"]), a, b, bias).astype(dtype)
+        problem = Problem(op, g, dtype, precision, implementation, current_options())
+        if b.dtype != dtype and (g.empty or not route(problem.making("w")).ours):
+            # The program rounds dw to 16 bits, and so do cuDNN's fast engines.
+            b = b.astype(dtype)
+        return run_fused(problem, layouts, params["out_sharding"], a, b, fusion)
 
     if is_weight_gradient(lhs, rhs, params):
         if params["feature_group_count"] > 1:
@@ -135,6 +140,9 @@ def run(
     axes = _as_written(lhs, rhs, params)
     if max(upsampling) > 1:
         # Both upsampled and strided: no layer or gradient of cuDNN's has this form.
+        for step in fusion.before:
+            lhs = step(lhs)
+        fusion = fusion._replace(before=())
         interior = dict(zip(lhs_spec[2:], upsampling))
         config = [(0, 0, interior.get(axis, 1) - 1) for axis in range(lhs.ndim)]
         lhs = lax.pad(lhs, jnp.zeros((), lhs.dtype), config)

@@ -1,7 +1,7 @@
 """Walks a traced function and makes a row for each step of each convolution."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -15,10 +15,11 @@ from .._api import general
 from .._api.tracing import trace
 from .._lowering.custom_call import custom_call_p
 from .._model.problem import Problem, unsupported
-from .._primitives.activation import bias_grad_p
-from .._primitives.common import GPU_FORMS, OTHER_FORMS
+from .._model.steps import Step, Steps, operand_name
+from .._primitives.common import GPU_FORMS, OTHER_FORMS, gpu_form
 from .._primitives.convolution import conv_p
-from .._runtime import is_nvidia, native
+from .._primitives.pullback import pullback_p
+from .._runtime import architecture, is_nvidia, native
 from .report import Report, Row
 
 _NO_GPU = "not running on an NVIDIA GPU"
@@ -64,16 +65,15 @@ def _primitive_rows(eqn: JaxprEqn, on_gpu: bool, devices: int) -> list[Row]:
     if eqn.primitive is conv_p and problem:
         reason = problem.lax_reason or (None if on_gpu else _NO_GPU)
         reason = reason or ("it is empty" if problem.geometry.empty else None)
-    elif eqn.primitive is bias_grad_p:
+    elif eqn.primitive is pullback_p:
         reason = unsupported(_types(eqn.invars)[0].dtype, 1) or (None if on_gpu else _NO_GPU)
         reason = 'implementation="xla"' if eqn.params["implementation"] == "xla" else reason
     if reason:
         return [_xla_row(eqn, "xla", reason)]
-    form = (
-        partial(GPU_FORMS[eqn.primitive], devices=devices) if on_gpu else OTHER_FORMS[eqn.primitive]
-    )
-    types = _types(eqn.invars)
-    rows = list(_rows(jax.make_jaxpr(partial(form, **eqn.params))(*types).jaxpr, on_gpu, devices))
+    form: Callable[..., Any] = partial(OTHER_FORMS[eqn.primitive], **eqn.params)
+    if on_gpu:
+        form = gpu_form(eqn.primitive, eqn.params, devices, architecture(jax.local_devices()[0]))
+    rows = list(_rows(jax.make_jaxpr(form)(*_types(eqn.invars)).jaxpr, on_gpu, devices))
     if rows or eqn.primitive is not conv_p:
         return rows
     if problem and problem.op == "wgrad" and problem.geometry.copies > 1:
@@ -81,19 +81,24 @@ def _primitive_rows(eqn: JaxprEqn, on_gpu: bool, devices: int) -> list[Row]:
     return [_xla_row(eqn, "xla", "the window meets only padding")]
 
 
-def _fused(bias: bool, activation: str) -> tuple[str, ...]:
-    return ("bias",) * bias + (activation,) * (activation != "identity")
+def _fused(prologue: Steps, epilogue: Steps) -> tuple[str, ...]:
+    return (*(f"input_{step.kind}" for step in prologue), *(step.label for step in epilogue))
+
+
+def _differentiated(steps: Steps, wanted: Collection[str]) -> Steps:
+    """An add is no work for a backward pass unless its operand's gradient is wanted."""
+    return tuple(s for i, s in enumerate(steps) if not s.adds or operand_name(i) in wanted)
 
 
 def _xla_row(eqn: JaxprEqn, engine: str, reason: str) -> Row:
     first = _types(eqn.invars)[0]
-    if eqn.primitive is bias_grad_p:
+    if eqn.primitive is pullback_p:
         operation, shapes = "bias_grad", [first.shape]
-        fused = _fused(eqn.params["sums"], eqn.params["activation"])
+        fused = _fused((), _differentiated(eqn.params["steps"], eqn.params["wanted"]))
     else:
         problem = eqn.params["problem"]
         operation, shapes = problem.op, [problem.geometry.shape(role) for role in "xwy"]
-        fused = _fused(len(eqn.invars) > 2, problem.activation)
+        fused = _fused(problem.prologue, problem.epilogue)
     unstacked = tuple(shape[shape[0] == 1 :] for shape in shapes)
     return Row(operation, unstacked, first.dtype.name, "xla", engine, fused, reason=reason)
 
@@ -117,13 +122,17 @@ def _engine_rows(problem: str) -> Iterator[Row]:
         if p["op"] != "bias_grad":
             w = (*p["window"], p["channels"] // p["groups"], p["features"])
             shapes = ((p["batch"], *p["x_size"], p["channels"]), w, y)
+        prologue, epilogue = (tuple(Step(**s) for s in p[key]) for key in ("prologue", "epilogue"))
+        if p["op"] in ("bias_grad", "backward"):
+            wanted = [role.replace("gradient", "operand") for role, _ in p["outputs"]]
+            epilogue = _differentiated(epilogue, wanted)
         yield Row(
             p["op"],
             shapes,
             p["dtype"],
             "cudnn" if engine.startswith("cudnn") else "kernel",
             engine,
-            _fused(p.get("bias", False) or p.get("bias_grad", False), p["activation"]),
+            _fused(prologue, epilogue),
             workspace,
             microseconds or None,
         )

@@ -1,18 +1,18 @@
 """The XLA custom call. Its operands and results all have a leading axis of independent slices."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import gcd, prod
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from .._model.geometry import Shape
+from .._model.steps import Steps
 from .._runtime import FORMAT_VERSION, TARGETS, require_native_on_gpu
 
 _ALIGNMENT = 16
@@ -23,31 +23,45 @@ custom_call_p.multiple_results = True
 
 
 def custom_call(
-    description: dict[str, Any], operands: Sequence[Array], result_shapes: Sequence[Shape]
-) -> list[Array]:
-    """`description` holds the fields of cuda/problem/problem.h; shapes are those of one slice."""
-    slices, dtype = len(operands[0]), operands[0].dtype
-    fields = description | {"version": FORMAT_VERSION, "dtype": dtype.name}
-    if slices > 1:
-        shapes = [*(operand.shape[1:] for operand in operands), *result_shapes]
-        fields["alignment"] = gcd(_ALIGNMENT, *(prod(shape) * dtype.itemsize for shape in shapes))
-    problem = json.dumps(
-        {key: value for key, value in fields.items() if value is not False and value != ""},
-        sort_keys=True,
-        separators=(",", ":"),
-    )
-    *results, _ = custom_call_p.bind(*operands, problem=problem, shapes=tuple(result_shapes))
-    return results
+    description: dict[str, Any],
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, ShapeDtypeStruct],
+) -> dict[str, Array]:
+    """`description` holds the fields of cuda/problem/problem.h. Buffers go by their role, and the
+    types of the outputs are those of one slice."""
+    fields: dict[str, Any] = description | {
+        "version": FORMAT_VERSION,
+        "inputs": [(role, array.dtype.name) for role, array in inputs.items()],
+        "outputs": [(role, output.dtype.name) for role, output in outputs.items()],
+    }
+    if len(next(iter(inputs.values()))) > 1:
+        sizes = [*(x.size // len(x) for x in inputs.values()), *(y.size for y in outputs.values())]
+        fields["alignment"] = gcd(
+            _ALIGNMENT, gcd(*sizes) * jnp.dtype(description["dtype"]).itemsize
+        )
+    given = {k: v for k, v in fields.items() if v is not False and v not in ("", None, [])}
+    problem = json.dumps(given, sort_keys=True, separators=(",", ":"))
+    results = custom_call_p.bind(*inputs.values(), problem=problem, types=tuple(outputs.values()))
+    return dict(zip(outputs, results))
+
+
+def describe_steps(steps: Steps) -> list[dict[str, Any]]:
+    fields = ("kind", "constant", "extent", "pulls_back")
+    return [{name: getattr(step, name) for name in fields if getattr(step, name)} for step in steps]
+
+
+def gradient_role(operand_role: str) -> str:
+    return operand_role.replace("operand", "gradient")
 
 
 @custom_call_p.def_abstract_eval
-def _abstract_eval(*operands: ShapedArray, problem: str, shapes: Sequence[Shape]) -> list[Any]:
+def _abstract_eval(*operands: ShapedArray, problem: str, types: Sequence[Any]) -> list[Any]:
     slices = operands[0].shape[0]
     workspace = ShapedArray((slices, max(json.loads(problem)["workspace"], 1)), jnp.dtype("uint8"))
-    return [*(ShapedArray((slices, *shape), operands[0].dtype) for shape in shapes), workspace]
+    return [*(ShapedArray((slices, *t.shape), t.dtype) for t in types), workspace]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, problem: str, shapes: Any) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, problem: str, types: Any) -> Any:
     require_native_on_gpu()
     attributes = {}
     if devices_to_share(ctx) > 1:

@@ -5,30 +5,34 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._model.activations import widen
+from .._model.dtypes import widen
 from .._model.geometry import Axis, Geometry, Role, ceil_div
 from .._model.problem import Problem
+from .lax_steps import Operands
 from .rewrites import Convolve
 
-# A part's geometry, and the range of each role that it takes along the axis that was cut.
-Part = tuple[Geometry, dict[Role, tuple[int, int]]]
+Ranges = dict[Role, tuple[int, int]]  # What a part takes of each role, along the axis that was cut.
+Part = tuple[Geometry, Ranges]
 
 
 def convolve_halves(
-    problem: Problem, a: Array, b: Array, bias: Array | None, convolve: Convolve
+    problem: Problem, a: Array, b: Array, operands: Operands, convolve: Convolve
 ) -> list[Array]:
     axis, parts = _halves(problem)
     results = []
     for geometry, ranges in parts:
-        operands = [
-            lax.slice_in_dim(operand, *ranges[role], axis=axis) if role in ranges else operand
-            for role, operand in zip(problem.operands, (a, b))
-        ]
-        own_bias = bias[slice(*ranges["w"])] if bias is not None and "w" in ranges else bias
-        results.append(convolve(problem.but(geometry=geometry), operands[0], operands[1], own_bias))
+
+        def part(role: Role, array: Array, ranges: Ranges = ranges) -> Array:
+            # A step's operand may lack the axis, and is then the same all along it.
+            has_axis = role in ranges and axis < array.ndim - 1
+            return lax.slice_in_dim(array, *ranges[role], axis=axis) if has_axis else array
+
+        own_a, own_b = map(part, problem.operands, (a, b))
+        own = [None if operand is None else part(problem.result, operand) for operand in operands]
+        results.append(convolve(problem.but(geometry=geometry), own_a, own_b, own))
     if problem.result in parts[0][1]:
         return [jnp.concatenate(pair, axis) for pair in zip(*results)]
-    return [(widen(results[0][0]) + widen(results[1][0])).astype(problem.dtype)]
+    return [(widen(results[0][0]) + widen(results[1][0])).astype(problem.result_dtype)]
 
 
 def _halves(problem: Problem) -> tuple[int, list[Part]]:

@@ -5,27 +5,28 @@ from functools import partial
 import jax
 from jax import Array, lax
 
-from .._model.activations import sum_dtype
+from .._model.dtypes import sum_dtype
 from .._model.problem import Problem
-from .epilogue import apply_epilogue, convolve_nothing
+from .lax_steps import Operands, apply_prologue, convolve_nothing, finish_epilogue
 from .rewrites import run_restated
 from .rewrites.padding import crop, write_out_padding
 
 
 def convolve(
-    problem: Problem, a: Array, b: Array, bias: Array | None = None, *, widen: bool = True
+    problem: Problem, a: Array, b: Array, operands: Operands, *, widen: bool = True
 ) -> list[Array]:
     """`widen` makes 16-bit sums float32, which on a GPU they are already."""
     if problem.geometry.empty:
-        return convolve_nothing(problem, bias)
+        return convolve_nothing(problem, operands)
+    problem, a, b = apply_prologue(problem, a, b)
     # CPU lax gets some negative padding wrong, and padding beyond the window is that in dgrad.
     if restated := crop(problem) or write_out_padding(problem):
-        return run_restated(problem, restated, a, b, bias, partial(convolve, widen=widen))
-    dtype = sum_dtype(problem.dtype) if widen else problem.dtype
+        return run_restated(problem, restated, a, b, operands, partial(convolve, widen=widen))
+    dtype = sum_dtype(problem.dtype) if widen or problem.wide else problem.dtype
     a, b = a.astype(dtype), b.astype(dtype)
     linear = partial(_linear, problem)
     stacked = linear(a[0], b[0])[None] if len(a) == 1 else jax.vmap(linear)(a, b)
-    return apply_epilogue(problem, stacked, bias)
+    return finish_epilogue(problem, 0, [stacked], operands)
 
 
 def _linear(problem: Problem, a: Array, b: Array) -> Array:

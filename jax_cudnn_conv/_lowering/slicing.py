@@ -5,14 +5,17 @@ as they are.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from math import gcd
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._model.geometry import Geometry, Role
+from .._model.geometry import Geometry, Role, Shape
 from .._model.problem import Problem
-from .kernel_rules import keeps_copies_apart, suits_hopper, suits_stencil
+from .rewrites import map_back
+from .route import route
 
 # Some cuDNN engines are silently wrong on larger tensors.
 MAX_BYTES = 2**31 - 1
@@ -33,12 +36,7 @@ class Slicing:
 
     @property
     def stacks(self) -> bool:
-        return not keeps_copies_apart(self.problem)
-
-    @property
-    def taps_major(self) -> bool:
-        """Our kernels read w as JAX stores it; cuDNN wants the features first."""
-        return suits_stencil(self.problem) or suits_hopper(self.problem) or not self.stacks
+        return not route(self.problem).copies_apart
 
     @property
     def geometry(self) -> Geometry:
@@ -57,15 +55,25 @@ class Slicing:
 
     @property
     def fits(self) -> bool:
-        g = self.geometry
-        return max(g.size("x"), g.size("w"), g.size("y")) * self.problem.dtype.itemsize <= MAX_BYTES
+        problem, g = self.problem, self.geometry
+        largest = max(g.size("x"), g.size("w"), g.size("y")) * problem.dtype.itemsize
+        full = [s.dtype for s in problem.epilogue if s.dtype is not None and s.extent == "full"]
+        widest = max(dtype.itemsize for dtype in (problem.result_dtype, *full))
+        return max(largest, g.size(problem.result) * widest) <= MAX_BYTES
+
+    def slice_shape(self, role: Role) -> Shape:
+        whole = jax.ShapeDtypeStruct(self.problem.geometry.shape(role), self.problem.dtype)
+        return jax.eval_shape(partial(self.cut, role), whole).shape[1:]
+
+    def join(self, role: Role, slices: Array) -> Array:
+        return map_back(partial(self.cut, role), self.problem.geometry.shape(role), slices)
 
     def cut(self, role: Role, array: Array) -> Array:
         if not self.stacks:
             return self._cut_apart(role, array)
         if role == "w":
             weights = self.repeat(array)
-            return weights if self.taps_major else jnp.moveaxis(weights, -1, 1)
+            return weights if route(self.problem).ours else jnp.moveaxis(weights, -1, 1)
         if len(array) == 1:
             return array.reshape(self.of_batch, -1, *array.shape[2:])
         _, batch, *rest = array.shape

@@ -2,22 +2,25 @@
 
 from math import lcm
 
-from .._model.geometry import ceil_div
+from .._model.geometry import Role, ceil_div
 from .._model.problem import Problem
-from .kernel_rules import suits_hopper
+from .._model.steps import only_adds
+from .route import route
 
 _MIB = 2**20
-# The best engines for large dense layers need 16 MiB or less.
+# The best engines for large dense layers need 16 MiB or less, or twice that for a float32 dw.
 _USUAL = 24 * _MIB
-_MULTIPROCESSORS = 144  # Of the largest Hopper. Each may hold a partial sum of all of dw.
 _PARTIAL_SUMS = 4 * _MIB
 _MAX_PARTIAL_ROWS = 1024
+_PART_ALIGNMENT = 256
 
 
-def _bytes(problem: Problem) -> tuple[int, int, int]:
-    size = problem.geometry.size
-    item = problem.dtype.itemsize
-    return size("x") * item, size("w") * item, size("y") * item
+def _bytes(problem: Problem, role: Role) -> int:
+    return problem.geometry.size(role) * problem.dtype.itemsize
+
+
+def _room_for(problem: Problem, role: Role) -> int:
+    return ceil_div(_bytes(problem, role), _PART_ALIGNMENT) * _PART_ALIGNMENT
 
 
 def _copies_groups(problem: Problem) -> bool:
@@ -29,32 +32,35 @@ def _copies_groups(problem: Problem) -> bool:
 
 
 def for_convolution(problem: Problem) -> int:
-    x, w, y = _bytes(problem)
-    wanted = min(_USUAL, _MIB + 8 * (x + w + y))
-    if suits_hopper(problem):
-        wanted = min(wanted, _MIB + _MULTIPROCESSORS * 4 * problem.geometry.size("w"))
+    operands = _bytes(problem, "x") + _bytes(problem, "w") + _bytes(problem, "y")
+    float32_dw = 4 * problem.geometry.size("w")
+    wanted = min(_USUAL * (2 if problem.wide and problem.op == "wgrad" else 1), _MIB + 8 * operands)
+    if route(problem).hopper:
+        # Each multiprocessor may hold a partial sum of all of dw.
+        wanted = min(wanted, _MIB + problem.architecture.multiprocessors * float32_dw)
     if not problem.tensor_cores:
         # The engines that do without tensor cores work on channel-first copies.
-        wanted += x + w + y
+        wanted += operands
     elif _copies_groups(problem):
-        wanted += 2 * (x + w + y)
+        wanted += 2 * operands
     elif problem.geometry.copies > 1:
         # Without Hopper's kernel they are rearranged into groups, in about four rounds.
-        wanted = max(wanted, (x + w + y) // 2)
+        wanted = max(wanted, operands // 2)
     elif problem.op == "wgrad":
-        wanted = max(wanted, _MIB + 4 * problem.geometry.size("w"))
+        wanted = max(wanted, _MIB + float32_dw * (1 + problem.wide))
+    if problem.prologue:
+        wanted += _room_for(problem, problem.prologue_of)  # In case it is faster apart.
     limit = problem.options.workspace_limit
     return wanted if limit is None else min(wanted, limit)
 
 
 def for_backward(problem: Problem) -> int:
     """Room for the separate passes, in case they win. Their dz is no more limited than a call's."""
-    g, item = problem.geometry, problem.dtype.itemsize
-    dz = ceil_div(g.size(problem.result) * item, 256) * 256 * (problem.activation != "identity")
-    one_row = for_bias_grad(1, 1, g.shape(problem.result)[-1], item)
+    dz = 0 if only_adds(problem.epilogue) else _room_for(problem, problem.result)
+    one_row = for_sums(1, 1, problem.result_shape[-1], problem.dtype.itemsize)
     return dz + max(for_convolution(problem.making("w")), one_row)
 
 
-def for_bias_grad(copies: int, rows: int, features: int, item_size: int) -> int:
-    row = copies * lcm(features, 16 // item_size) * max(4, item_size)
+def for_sums(matrices: int, rows: int, features: int, item_size: int) -> int:
+    row = matrices * lcm(features, 16 // item_size) * max(4, item_size)
     return row * max(1, min(_PARTIAL_SUMS // row, _MAX_PARTIAL_ROWS, rows))

@@ -6,12 +6,14 @@ from typing import Any, Literal, Self
 import jax.numpy as jnp
 from jax import lax
 
-from .geometry import Geometry, Role
+from .architectures import PORTABLE, Architecture
+from .dtypes import GPU_DTYPES
+from .geometry import Geometry, Role, Shape
 from .options import Options
+from .steps import Steps
 
 Op = Literal["fprop", "dgrad", "wgrad"]
 
-GPU_DTYPES = ("bfloat16", "float16", "float32", "float64")
 LARGE_PIXELS = 2**15
 
 # One trilinear form gives all three: each makes one of x, w and y from the other two.
@@ -26,12 +28,17 @@ _ROLES: dict[Op, tuple[Role, Role, Role]] = {
 class Problem:
     op: Op
     geometry: Geometry
-    dtype: jnp.dtype
+    dtype: jnp.dtype  # In which the operands are multiplied.
     precision: lax.Precision
     implementation: str | None
     options: Options
-    activation: str = "identity"
-    keep_preactivation: bool = False
+    # Those of x, w and y that are stored in another dtype, as float32 weights of 16-bit data are.
+    stored: tuple[tuple[Role, jnp.dtype], ...] = ()
+    prologue: Steps = ()  # Without operands.
+    prologue_of: Role = "x"
+    epilogue: Steps = ()
+    saved_at: int | None = None  # Which of the epilogue's values the derivatives are given.
+    architecture: Architecture = PORTABLE  # Lowering puts the device's here.
 
     @property
     def operands(self) -> tuple[Role, Role]:
@@ -42,9 +49,27 @@ class Problem:
         return _ROLES[self.op][2]
 
     @property
+    def result_shape(self) -> Shape:
+        return self.geometry.shape(self.result)
+
+    @property
+    def result_dtype(self) -> jnp.dtype:
+        return self.dtype_of(self.result)
+
+    @property
+    def wide(self) -> bool:
+        """Whether 16-bit operands give a float32 result."""
+        return self.result_dtype.itemsize > self.dtype.itemsize
+
+    @property
+    def keeps(self) -> bool:
+        """Whether the saved value is a second result."""
+        return self.saved_at is not None and self.saved_at < len(self.epilogue)
+
+    @property
     def tensor_cores(self) -> bool:
-        exact = self.precision == lax.Precision.HIGHEST
-        return self.dtype.itemsize == 2 or (self.dtype == jnp.float32 and not exact)
+        exact = self.dtype == jnp.float32 and self.precision == lax.Precision.HIGHEST
+        return self.dtype.name in self.architecture.tensor_cores and not exact
 
     @property
     def vector(self) -> int:
@@ -66,13 +91,37 @@ class Problem:
             return "forced by options"
         return unsupported(self.dtype, self.geometry.rank)
 
+    def dtype_of(self, role: Role) -> jnp.dtype:
+        return dict(self.stored).get(role, self.dtype)
+
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
+
+    def storing(self, role: Role, dtype: jnp.dtype) -> Self:
+        stored = dict(self.stored) | {role: dtype}
+        return self.but(stored=tuple(sorted(s for s in stored.items() if s[1] != self.dtype)))
+
+    def multiplying_in(self, dtype: jnp.dtype) -> Self:
+        """With x, w and y stored as before."""
+        stored = [(role, self.dtype_of(role)) for role in sorted(_ROLES[self.op])]
+        return self.but(dtype=dtype, stored=tuple(s for s in stored if s[1] != dtype))
+
+    def until(self, value: int) -> Self:
+        """The problem whose result is this value of the epilogue."""
+        return self.but(epilogue=self.epilogue[:value], saved_at=None)
 
     def making(self, result: Role) -> Self:
         """The bare convolution of this geometry whose result is `result`."""
         op = next(op for op, roles in _ROLES.items() if roles[2] == result)
-        return self.but(op=op, activation="identity", keep_preactivation=False)
+        return self.until(0).but(op=op, prologue=(), prologue_of="x")
+
+    def for_gradients(self) -> Self:
+        """A float32 result's gradient is rounded to the data's dtype, unless that loses range or
+        precision that was asked for."""
+        exact = self.dtype == jnp.float16 or self.precision == lax.Precision.HIGHEST
+        if self.wide and exact:
+            return self.multiplying_in(self.result_dtype)
+        return self.storing(self.result, self.dtype)
 
 
 def unsupported(dtype: jnp.dtype, rank: int) -> str | None:

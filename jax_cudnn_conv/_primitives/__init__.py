@@ -1,7 +1,1 @@
-"""The JAX primitives and their rules. Arrays are laid out as `_geometry` describes."""
-
-from .activation import activation_backward
-from .convolution import convolve
-from .derivatives import backward, residuals
-
-__all__ = ["activation_backward", "backward", "convolve", "residuals"]
+"""The JAX primitives and their rules. Arrays are laid out as `_model/geometry.py` describes."""

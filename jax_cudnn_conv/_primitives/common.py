@@ -5,14 +5,15 @@ from functools import lru_cache, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
+from .. import _runtime
 from .._lowering.custom_call import devices_to_share
+from .._model.architectures import PORTABLE, Architecture
 from .._model.geometry import Shape
 
 Function = Callable[..., Sequence[Array]]
@@ -56,18 +57,29 @@ def lower_through(function: Function, ctx: Any, *operands: Any, **params: Any) -
     return mlir.lower_fun(function, multiple_results=True)(ctx, *operands, **params)
 
 
+def gpu_form(
+    primitive: Primitive, params: dict[str, Any], devices: int, architecture: Architecture
+) -> Function:
+    if "problem" in params:
+        params = params | {"problem": params["problem"].but(architecture=architecture)}
+    return partial(GPU_FORMS[primitive], devices=devices, **params)
+
+
 def gpu_lowering(primitive: Primitive) -> Callable[..., Any]:
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
-        form = partial(GPU_FORMS[primitive], devices=devices_to_share(ctx))
-        return lower_through(form, ctx, *operands, **params)
+        exported = ctx.module_context.lowering_parameters.for_export
+        row = PORTABLE if exported else _runtime.architecture(jax.local_devices()[0])
+        return lower_through(
+            gpu_form(primitive, params, devices_to_share(ctx), row), ctx, *operands
+        )
 
     return lower
 
 
-def shaped(like: ShapedArray, shape: Shape) -> ShapedArray:
+def shaped(like: ShapedArray, shape: Shape, dtype: Any) -> ShapedArray:
     """A result's type: on the mesh of `like`, and varying over the same `shard_map` axes."""
     sharding = like.sharding.update(spec=PartitionSpec())
-    return like.update(shape=shape, sharding=sharding, weak_type=False)
+    return like.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=False)
 
 
 def is_zero(tangent: Any) -> bool:
@@ -115,22 +127,13 @@ def define_pruning(
     partial_eval.dce_rules[primitive] = prune
 
 
-def into_copies(size: int, array: Array, axis: int | None) -> Array:
-    if axis is None:
-        array = jnp.broadcast_to(array, (size, *array.shape))
-    else:
-        array = jnp.moveaxis(array, axis, 0)
-    return array.reshape(size * array.shape[1], *array.shape[2:])
-
-
-def out_of_copies(size: int, copies: int, array: Array) -> Array:
-    return array.reshape(size, copies, *array.shape[1:])
-
-
-def into_batch(array: Array, axis: int) -> Array:
-    array = jnp.moveaxis(array, axis, 1)
-    return array.reshape(len(array), array.shape[1] * array.shape[2], *array.shape[3:])
-
-
-def out_of_batch(size: int, batch: int, array: Array) -> Array:
-    return array.reshape(len(array), size, batch, *array.shape[2:]).swapaxes(0, 1)
+def with_only(
+    eqn: JaxprEqn, used: Sequence[bool], names: tuple[str, ...], wanted: tuple[str, ...]
+) -> JaxprEqn:
+    """For a primitive whose operands and results go by the parameters `names` and `wanted`."""
+    named = dict(zip(eqn.params["names"], eqn.invars))
+    return eqn.replace(
+        invars=[named[name] for name in names],
+        outvars=[var for var, use in zip(eqn.outvars, used) if use],
+        params=eqn.params | {"names": names, "wanted": wanted},
+    )

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 import jax_cudnn_conv as jcc
 
-from ..support import reference
+from ..support import reference_steps
 from ..support.cases import Case, normal
 
 FAMILIES = {
@@ -78,7 +78,7 @@ def test_sigmoid_keeps_its_relative_accuracy_in_the_lower_tail(backend, groups, 
 
 @pytest.mark.parametrize("groups", [1, 64])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("activation", reference_steps.ACTIVATIONS)
 def test_saturated_activations_stay_finite(backend, activation, dtype, groups):
     z = np.array([-200.0, 200.0])
     y, pullback = jax.vjp(
@@ -86,12 +86,9 @@ def test_saturated_activations_stay_finite(backend, activation, dtype, groups):
         *with_preactivations(z, 64, groups, dtype),
     )
     dx, *rest = pullback(jnp.ones_like(y))
-    np.testing.assert_allclose(
-        np.float64(y[0, :, 0, 0]), reference.ACTIVATIONS[activation](z), atol=1e-30
-    )
-    np.testing.assert_allclose(
-        np.float64(dx[0, :, 0, 0]), reference.SLOPES[activation](z), atol=1e-30
-    )
+    for found, function in ((y, reference_steps.activate), (dx, reference_steps.slope)):
+        rounded = function(activation, z).astype(found.dtype)
+        np.testing.assert_allclose(np.float64(found[0, :, 0, 0]), np.float64(rounded), atol=1e-30)
     assert all(np.isfinite(np.float64(gradient)).all() for gradient in rest)
 
 

@@ -10,7 +10,7 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 
-from ..support import reference
+from ..support import reference_steps
 from ..support.cases import DTYPES, Case, assert_close, normal
 
 NHWC = ("NHWC", "HWIO", "NHWC")
@@ -18,7 +18,7 @@ DENSE = Case((3, 10, 9, 16), (3, 3), 24)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("activation", reference_steps.ACTIVATIONS)
 def test_each_activation_and_dtype(backend, activation, dtype):
     DENSE.but(activation=activation, dtype=dtype).check()
 
@@ -136,7 +136,9 @@ def test_mixed_dtypes_promote_and_gradients_keep_theirs(backend):
         assert_close(value, want, value.dtype.name)
 
 
-@pytest.mark.parametrize("name", [*reference.ACTIVATIONS, "swish"])
+@pytest.mark.parametrize(
+    "name", [name for name in (*reference_steps.ACTIVATIONS, "swish") if hasattr(jax.nn, name)]
+)
 def test_jax_functions_are_fused_like_their_names(name):
     x, w, bias, _ = DENSE.inputs()
     rows = jcc.explain(partial(jcc.conv, activation=getattr(jax.nn, name)), x, w, bias)
@@ -146,7 +148,7 @@ def test_jax_functions_are_fused_like_their_names(name):
 
 def test_any_other_function_is_applied_afterwards(backend):
     x, w, bias, _ = DENSE.inputs()
-    found = DENSE.but(activation=jax.nn.softplus).layer(x, w, bias)
+    found = DENSE.but(activation=lambda z: jnp.logaddexp(z, 0)).layer(x, w, bias)
     assert_close(found, np.logaddexp(DENSE.preactivation(x, w, bias), 0))
 
 

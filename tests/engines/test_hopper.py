@@ -9,13 +9,15 @@ import pytest
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._runtime import TARGETS, native
 
-from ..support import reference
-from ..support.cases import Case, as_if_large, assert_close, normal
+from ..support import calls
+from ..support.blocks import as_block
+from ..support.cases import Case, as_if_large
 from ..support.emulator import run_hopper
 from ..support.platforms import (
     assert_every_configuration_is_right,
     cuda_calls,
     cuda_text,
+    kernels_for,
     problems_in,
 )
 
@@ -52,8 +54,22 @@ AWKWARD = {
     "wide": half((1, 10, 9, 136), (3, 3), 128),
     "tf32": Case((2, 11, 13, 64), (3, 3), 40, precision="default", activation="silu"),
 }
-every_layer = pytest.mark.parametrize("name", [*AWKWARD, "per_example"])
+AWKWARD |= {
+    f"{name}_with_steps": as_block(AWKWARD[name], **steps)
+    for name, steps in {
+        "square": {"residual": "before", "activation": "relu", "wide": ("w", "operands")},
+        "odd_widths": {"bias": "sample", "scale": "channel", "residual": "after"},
+        "pointwise": {"bias": "sample", "input_activation": "silu", "wide": ("y",)},
+        "narrow": {"activation": "elu", "residual": "after", "wide": ("w", "operands")},
+        "strided": {"activation": "snake", "input_activation": "hard_swish"},
+        "grouped": {"scale": "sample", "residual": "before", "activation": "gelu_exact"},
+        "overlapping_up": {"residual": "before", "input_activation": "relu"},
+        "tf32": {"residual": "before", "input_activation": "leaky_relu"},
+    }.items()
+}
 EXAMPLE = half((2, 7, 9, 40), (3, 3), 72)
+EXAMPLES = {"per_example": EXAMPLE, "per_example_wide": as_block(EXAMPLE, wide=("w",))}
+every_layer = pytest.mark.parametrize("name", [*AWKWARD, *EXAMPLES])
 
 
 @pytest.fixture(autouse=True)
@@ -62,55 +78,46 @@ def large():
         yield
 
 
-def per_example(count):
-    sets = [EXAMPLE.inputs(seed) for seed in range(count)]
+def per_example(count, case=EXAMPLE):
+    sets = [case.inputs(seed) for seed in range(count)]
     x, dy = (np.stack([one[i] for one in sets]) for i in (0, 3))
-    return jax.vmap(EXAMPLE.step, (0, None, None, 0)), (x, *sets[0][1:3], dy)
+    return jax.vmap(case.step, (0, None, None, 0)), (x, *sets[0][1:3], dy)
 
 
 def problems_of(name, apart=True):
     """The step's own calls and the separate passes, as problems that hopper.cu is offered."""
-    if name == "per_example":
-        step, inputs = per_example(33)
-        texts = [cuda_text(lambda *inputs: step(*inputs)[2], *inputs)]
+    if name in EXAMPLES:
+        step, inputs = per_example(33, EXAMPLES[name])
+        found = problems_in(cuda_text(lambda *inputs: step(*inputs)[2], *inputs))
     else:
-        case = AWKWARD[name]
-
-        def separately(x, w, bias, dy):
-            return case.step(x, w, bias, dy)[1], case.step(x, w + 1, bias, dy)[2]
-
-        texts = [cuda_text(fn, *case.inputs()) for fn in (case.step, separately)[: 1 + apart]]
-    found = dict.fromkeys(problem for text in texts for problem in problems_in(text))
+        found = calls.problems_of(AWKWARD[name], apart)
     return [p for p in found if '"taps_major"' in p or json.loads(p)["op"] == "backward"]
 
 
 @every_layer
 def test_each_problem_left_for_the_kernel_has_a_configuration(name):
     problems = problems_of(name)
-    expected = {"tf32": "dgrad", "per_example": "wgrad"}.get(name, "backward")
+    expected = "wgrad" if name in EXAMPLES else "backward"
+    if name == "tf32" or name.endswith("_with_steps"):
+        expected = "dgrad"
     assert expected in [json.loads(problem)["op"] for problem in problems]
     for problem in problems:
-        assert native().hopper_kernels(problem), problem
-    best, *_ = native().hopper_kernels(problems_of(name, apart=False)[-1])
-    assert native().compile(best["source"], 90).startswith(b"\x7fELF")
+        assert kernels_for(problem, "hopper"), problem
+    own = problems_of(name, apart=False)
+    for problem in own if name.endswith("_with_steps") else own[-1:]:
+        best, *_ = kernels_for(problem, "hopper")
+        assert native().compile(best["source"], 90).startswith(b"\x7fELF")
 
 
 @every_layer
 def test_each_kind_of_configuration_on_the_emulator(name):
     for text in problems_of(name, apart=name in ("odd_widths", "strided")):
-        text = text.replace('"float16"', '"bfloat16"')
-        problem, shapes = json.loads(text), native().buffer_shapes(text)[0]
-        operands = [normal(i, *s, dtype=problem["dtype"], scale=0.5) for i, s in enumerate(shapes)]
+        inputs = calls.random_inputs(text)
         # With few multiprocessors, each block goes round its stages.
-        kernels = native().hopper_kernels(text, multiprocessors=6 if name == "wide" else 2)
+        kernels = kernels_for(text, "hopper", multiprocessors=6 if name == "wide" else 2)
         assert kernels
-        for kernel in kernels[:1] + kernels[1:][-1:] * (problem["op"] == "backward"):
-            expected = reference.solve(problem, operands)
-            if problem["op"] == "backward" and not kernel["writes"]:
-                saved = np.asarray(operands[1 if len(operands) == 4 else 0], np.float64)
-                expected[0] = operands[0] * reference.slope_from_saved(problem["activation"], saved)
-            for found, want in zip(run_hopper(text, kernel, operands), expected, strict=True):
-                assert_close(found, want, problem["dtype"], f"{kernel['name']} for {text}", scale=1)
+        for kernel in kernels[:1] + kernels[1:][-1:] * (json.loads(text)["op"] == "backward"):
+            calls.assert_solves(text, inputs, run_hopper(text, kernel, inputs), kernel["name"])
 
 
 @pytest.mark.gpu
@@ -153,11 +160,11 @@ def test_the_engine_that_other_gpus_use_for_per_example_gradients(workspace):
     problem = json.loads(problems_of("per_example")[-1])
     problem |= {"engine": "stacked", "workspace": workspace}
     text = json.dumps(problem)
-    shapes, (dw_shape,) = native().buffer_shapes(text)
-    operands = [normal(i, *shape, dtype="bfloat16") for i, shape in enumerate(shapes)]
+    inputs, ((dw_shape, _),) = calls.random_inputs(text), calls.buffers(text)[1].values()
     results = [
         jax.ShapeDtypeStruct((1, *dw_shape), "bfloat16"),
         jax.ShapeDtypeStruct((1, workspace), "uint8"),
     ]
-    dw, _ = jax.ffi.ffi_call(TARGETS["wgrad"], results)(*(a[None] for a in operands), problem=text)
-    assert_close(dw[0], reference.solve(problem, operands)[0], "bfloat16")
+    operands = (array[None] for array in inputs.values())
+    dw, _ = jax.ffi.ffi_call(TARGETS["wgrad"], results)(*operands, problem=text)
+    calls.assert_solves(text, inputs, {"w": dw[0]})

@@ -6,10 +6,11 @@ import pytest
 
 from jax_cudnn_conv._runtime import native
 
-from ..support import reference
-from ..support.cases import DTYPES, Case, assert_close, normal
+from ..support import calls
+from ..support.blocks import as_block
+from ..support.cases import Case
 from ..support.emulator import run_stencil
-from ..support.platforms import assert_every_configuration_is_right, cuda_text, problems_in
+from ..support.platforms import assert_every_configuration_is_right
 
 HALF = {"dtype": "bfloat16"}
 AWKWARD = {
@@ -39,19 +40,24 @@ AWKWARD = {
         (2, 6, 7, 10), (4, 4), 10, 2, groups=10, activation="silu", transposed=True
     ),
 }
+AWKWARD |= {
+    f"{name}_with_steps": as_block(AWKWARD[name], **steps)
+    for name, steps in {
+        "depthwise_3x3": {"residual": "before", "activation": "relu6", "wide": ("w", "operands")},
+        "odd_channels": {"bias": "sample", "scale": "channel", "residual": "after"},
+        "strided": {"input_activation": "gelu_exact", "wide": ("y",)},
+        "causal": {"activation": "hard_swish", "residual": "after", "wide": ("w", "operands")},
+        "volume": {"activation": "snake", "scale": "sample"},
+        "rgb_out": {"bias": "sample", "residual": "before", "input_activation": "leaky_relu"},
+        "gray_in": {"activation": "softplus", "input_activation": "tanh"},
+        "depthwise_up": {"residual": "before", "input_activation": "elu"},
+    }.items()
+}
 every_layer = pytest.mark.parametrize("case", AWKWARD.values(), ids=AWKWARD)
 
 
 def problems_of(case):
-    """The step's own calls, and the separate passes of a backward that may run as one."""
-    x, w, bias, dy = case.inputs()
-
-    def separately(x, w, bias, dy):
-        return case.step(x, w, bias, dy)[1], case.step(x, w + 1, bias, dy)[2]
-
-    texts = [cuda_text(fn, x, w, bias, dy) for fn in (case.step, separately)]
-    found = dict.fromkeys(problem for text in texts for problem in problems_in(text))
-    return [problem for problem in found if json.loads(problem)["op"] != "bias_grad"]
+    return [p for p in calls.problems_of(case) if json.loads(p)["op"] != "bias_grad"]
 
 
 @every_layer
@@ -67,31 +73,12 @@ def test_kernels_compile_for_ampere_and_hopper(case):
             assert native().compile(kernel["source"], architecture).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("file", ["pointwise.cu", "helpers.cu", "direct.cu", "trial.cu"])
-def test_the_kernels_for_any_shape_compile(file, dtype):
-    source = f"""
-        #define ELEMENT {dtype}
-        #define ACTIVATION gelu_activation
-        constexpr int THREADS = 256, ROWS_IN_FLIGHT = 4, VECTOR = 2, TILE = 32;
-        #include "{file}"
-    """
-    assert native().compile(source, 80).startswith(b"\x7fELF")
-
-
 @every_layer
 def test_best_and_last_configuration_on_the_emulator(case):
-    case = case.but(dtype="bfloat16") if case.dtype == "float16" else case
     for text in problems_of(case):
-        shapes = native().buffer_shapes(text)[0]
-        operands = [
-            normal(i, *shape, dtype=case.dtype, scale=0.5) for i, shape in enumerate(shapes)
-        ]
-        expected = reference.solve(json.loads(text), operands)
-        kernels = native().stencil_kernels(text)
+        inputs, kernels = calls.random_inputs(text), native().stencil_kernels(text)
         for kernel in kernels[:1] + kernels[1:][-1:]:
-            for found, want in zip(run_stencil(text, kernel, operands), expected, strict=True):
-                assert_close(found, want, case.kind, f"{kernel['name']} for {text}", scale=1)
+            calls.assert_solves(text, inputs, run_stencil(text, kernel, inputs), kernel["name"])
 
 
 @pytest.mark.gpu

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import pytest
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._runtime import native
 
 from ..support.cases import Case
 from ..support.platforms import cuda_calls, cuda_text, problems_in, run_python
@@ -36,7 +35,7 @@ def test_only_the_gradients_asked_for_are_computed(argnums, expected):
 def test_a_gradient_dropped_later_is_not_computed():
     found = problems(lambda *args: gradient(DEPTHWISE)(*args)[1], *DEPTHWISE.inputs()[:3])
     assert set(found) == {"fprop", "bias_grad", "wgrad"}
-    assert "bias_grad" not in found["bias_grad"]
+    assert found["bias_grad"]["outputs"] == [["dz", "bfloat16"]]
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -49,7 +48,10 @@ def test_cudnn_leaves_our_kernels_out():
     case = DEPTHWISE.but(implementation="cudnn")
     found = problems(case.step, *case.inputs())
     assert set(found) == {"fprop", "bias_grad", "dgrad", "wgrad"}
-    assert not any(problem.get("kernels") for problem in found.values())
+    assert {name for p in found.values() for name in p.get("families", ())} == {
+        "cudnn",
+        "cudnn_fused",
+    }
 
 
 def test_xla_has_no_custom_call():
@@ -74,8 +76,8 @@ def test_grad_runs_the_custom_vjp_rule(monkeypatch):
 def test_what_is_saved_for_the_backward_pass(activation):
     case = DENSE.but(activation=activation, features=128)
     x, w, bias, dy = case.inputs()
-    assert "keep_preactivation" not in problems(case.layer, x, w, bias)["fprop"]
-    kept = "keep_preactivation" in problems(case.step, x, w, bias, dy)["fprop"]
+    assert "saved_at" not in problems(case.layer, x, w, bias)["fprop"]
+    kept = "saved_at" in problems(case.step, x, w, bias, dy)["fprop"]
     assert kept == (activation in ("silu", "gelu"))
     _, pullback = jax.eval_shape(lambda *args: jax.vjp(case.layer, *args), x, w, bias)
     assert sorted(leaf.size for leaf in jax.tree.leaves(pullback)) == [x.size, w.size, dy.size]
@@ -84,15 +86,15 @@ def test_what_is_saved_for_the_backward_pass(activation):
 def test_a_short_depthwise_window_is_recomputed_rather_than_saved():
     case = Case((2, 64, 32), (4,), 32, padding="CAUSAL", groups=32, activation="silu")
     found = problems(case.step, *case.inputs())
-    assert found["backward"]["recompute"]
-    assert "keep_preactivation" not in found["fprop"]
+    assert [role for role, _ in found["backward"]["inputs"]] == ["y", "x", "w", "operand0"]
+    assert "saved_at" not in found["fprop"]
 
 
 def test_conv_transpose_is_a_dgrad_with_its_epilogue():
     case = DENSE.but(transposed=True, strides=2, activation="relu")
     text = cuda_text(case.layer, *case.inputs()[:3])
     (problem,) = map(json.loads, problems_in(text))
-    assert (problem["op"], problem["activation"], problem["bias"]) == ("dgrad", "relu", True)
+    assert (problem["op"], [s["kind"] for s in problem["epilogue"]]) == ("dgrad", ["add", "relu"])
     assert problem["y_size"] == [16, 16]
 
 
@@ -140,51 +142,3 @@ def test_lowering_is_the_same_in_every_process_and_loads_no_cudnn():
         PYTHONHASHSEED=7,
     )
     assert out == cuda_text(DENSE.step, *DENSE.inputs())
-
-
-# Programs exported by earlier releases carry attributes like this one, so it must stay readable.
-VERSION_1 = (
-    '{"activation":"sigmoid","autotune":true,"batch":4,"bias":true,"channels":64,"dilation":[1,1],'
-    '"dtype":"bfloat16","features":64,"groups":1,"kernels":true,"op":"fprop","pad_low":[1,1],'
-    '"strides":[1,1],"version":1,"window":[3,3],"workspace":3735552,"x_size":[16,16],"y_size":[16,16]}'
-)
-
-
-def test_version_1_attributes_are_read():
-    image = [4, 16, 16, 64]
-    assert native().buffer_shapes(VERSION_1) == ([image, [64, 3, 3, 64], [64]], [image])
-
-
-@pytest.mark.parametrize(
-    ("fields", "inputs", "outputs"),
-    [
-        ({"op": "wgrad", "copies": 2}, "xy", [[2, 3, 3, 64, 32]]),
-        ({"op": "backward"}, "yxw", [[4, 16, 16, 64], [3, 3, 64, 32]]),
-        ({"op": "backward", "transposed": True}, "xyw", [[4, 16, 16, 32], [3, 3, 64, 32]]),
-    ],
-)
-def test_version_1_attributes_of_the_gradients_are_read(fields, inputs, outputs):
-    bare = {"activation": "identity", "bias": False, "features": 32, "taps_major": True}
-    shapes = {"x": [4, 16, 16, 64], "y": [4, 16, 16, 32], "w": [3, 3, 64, 32]}
-    text = json.dumps(json.loads(VERSION_1) | bare | fields)
-    assert native().buffer_shapes(text) == ([shapes[role] for role in inputs], outputs)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"version": 2}, "format version 2"),
-        ({"op": "fft"}, "unknown name 'fft'"),
-        ({"groups": 0}, "must be from 1"),
-        ({"groups": 5}, "groups must divide"),
-        ({"window": [3]}, "window has the wrong length"),
-        ({"strides": [0, 1]}, "must be from 1"),
-        ({"y_size": [2, 2]}, "padding that is negative"),
-        ({"batch": 2**30}, "more than 2\\^31 - 1 elements"),
-        ({"batch": "four"}, "type must be number"),
-        ({"activation": "a; b"}, "lower-case name"),
-    ],
-)
-def test_the_native_module_refuses_bad_attributes(change, message):
-    with pytest.raises(ValueError, match=message):
-        native().buffer_shapes(json.dumps(json.loads(VERSION_1) | change))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from .. import fuzz
+from ..support.blocks import as_block
 from ..support.cases import Case, as_if_large
 from ..support.platforms import cuda_calls, cuda_text, problems_in
 
@@ -63,7 +64,7 @@ REWRITTEN = {
     "depth_to_space": (
         Case((2, 6, 7, 64), (5, 4), 6, 2, transposed=True, activation="silu", **FAST),
         "dgrad",
-        {"strides": [1, 1], "bias": True},
+        {"strides": [1, 1], "epilogue": [{"kind": "add", "extent": "channel"}, {"kind": "silu"}]},
     ),
     "vocoder": (Case((2, 9, 64), (16,), 32, 8, transposed=True, **FAST), "dgrad", {"strides": [1]}),
     "patches": (
@@ -99,6 +100,13 @@ def test_rewrite(backend, case, op, expected):
         judged = case if backend == "gpu" else case.but(precision="highest")
         run = case.but(implementation=None) if backend == "lax" else case
         judged.compare(jax.jit(run.step)(*inputs), case.expected(*inputs), inputs[3])
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_steps_come_through_a_rewrite(cpu_custom_calls, name):
+    steps = {"bias": "sample", "scale": "channel", "residual": "before", "input_activation": "elu"}
+    with as_if_large():
+        as_block(REWRITTEN[name][0], **steps).check()
 
 
 @pytest.mark.parametrize(

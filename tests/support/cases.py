@@ -10,11 +10,12 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
-from . import reference
+from . import reference, reference_steps
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 # For the largest error relative to the largest value: four roundings of the 16-bit types and TF32.
 TOLERANCE = {"bfloat16": 2**-6, "float16": 2**-9, "tf32": 2**-8, "float32": 1e-5, "float64": 1e-12}
+TOLERANCE["wide"] = 2**-14  # Float32 sums of 16-bit products, which tensor cores truncate.
 
 
 def assert_close(found, expected, kind="float32", what="result", scale=0.0):
@@ -111,61 +112,96 @@ class Case:
         dy = normal([seed, 3], self.x[0], *size, self.features, dtype=self.dtype)
         return x, w, bias, self.away_from_kink(x, w, bias, dy)
 
-    def away_from_kink(self, x, w, bias, dy):
-        """Rounding may put relu's input on either side of 0, so no gradient comes through there."""
-        if self.activation != "relu":
-            return dy
-        return (dy * (np.abs(self.preactivation(x, w, bias)) > 0.05)).astype(dy.dtype)
+    def steps(self, bias):
+        """Of the epilogue, as `reference_steps` takes them, by the name of their operand."""
+        activation = (self.activation, reference_steps.KINDS[self.activation].constant)
+        return ({} if bias is None else {"bias": ("add", bias)}) | {"alpha": activation}
+
+    def activated(self, x):
+        """The convolution's operand, and its slope."""
+        return x, 1
+
+    def keywords(self, bias, arranged):
+        return {"bias": bias, "activation": self.activation}
+
+    def gradients_of(self, bias, found):
+        return found.get("bias")
+
+    def linear(self, x, w):
+        conv = self.convolution()
+        return conv.dgrad(x, w) if self.transposed else conv.fprop(x, w)
 
     def preactivation(self, x, w, bias):
-        conv = self.convolution()
-        z = conv.dgrad(x, w) if self.transposed else conv.fprop(x, w)
-        return z if bias is None else z + np.asarray(bias, np.float64)
+        return self.linear(x, w) + (0 if bias is None else np.asarray(bias, np.float64))
+
+    def values(self, x, w, bias):
+        z = self.linear(self.activated(x)[0], w)
+        return reference_steps.values(self.steps(bias).values(), z)
+
+    def away_from_kink(self, x, w, bias, dy):
+        """Rounding may put a value on either side of a kink, so no gradient comes through there."""
+        if not (kinks := reference_steps.KINDS[self.activation].kinks):
+            return dy
+        z = self.values(x, w, bias)[list(self.steps(bias)).index("alpha")]
+        return (dy * np.all([np.abs(z - kink) > 0.05 for kink in kinks], 0)).astype(dy.dtype)
+
+    def _pulled_back(self, x, w, bias, dy):
+        steps, values = self.steps(bias), self.values(x, w, bias)
+        dz, terms = reference_steps.pull_back(list(steps.values()), dy, values[0])
+        return values[-1], dz, {name: terms[i] for i, name in enumerate(steps) if i in terms}
 
     def expected(self, x, w, bias, dy):
         """y, dx, dw and the bias gradient."""
-        conv, z = self.convolution(), self.preactivation(x, w, bias)
-        dz = np.asarray(dy, np.float64) * reference.SLOPES[self.activation](z)
+        conv, (a, slope) = self.convolution(), self.activated(x)
+        y, dz, terms = self._pulled_back(x, w, bias, dy)
         if self.transposed:
-            dx, dw = conv.fprop(dz, w), conv.wgrad(dz, x)
+            da, dw = conv.fprop(dz, w), conv.wgrad(dz, a)
         else:
-            dx, dw = conv.dgrad(dz, w), conv.wgrad(x, dz)
-        dbias = None if bias is None else dz.sum(tuple(range(dz.ndim - 1)))
-        return reference.ACTIVATIONS[self.activation](z), dx, dw, dbias
+            da, dw = conv.dgrad(dz, w), conv.wgrad(a, dz)
+        shapes = {name: np.shape(p) for name, (_, p) in self.steps(bias).items()}
+        sums = {name: reference_steps.summed_to(shapes[name], terms[name]) for name in terms}
+        return y, da * slope, dw, self.gradients_of(bias, sums)
+
+    def tangent(self, primals, dots):
+        (x, w, bias), (x_dot, w_dot, bias_dot) = primals, dots
+        a, slope = self.activated(x)
+        z_dot = self.linear(np.asarray(x_dot, np.float64) * slope, w) + self.linear(a, w_dot)
+        _, factor, terms = self._pulled_back(x, w, bias, np.ones_like(z_dot))
+        moved = self.steps(bias_dot)
+        return z_dot * factor + sum(
+            terms[name] * reference_steps.lined_up(moved[name][1], z_dot.ndim) for name in terms
+        )
 
     def layer(self, x, w, bias):
         """Channel-last on the outside, whatever the layout of the call."""
-        keywords = {
-            name: getattr(self, name)
-            for name in ("activation", "strides", "padding", "dilation", "groups", "precision")
-        }
+        names = ("strides", "padding", "dilation", "groups", "precision", "implementation")
+        keywords = {name: getattr(self, name) for name in names}
         function = jcc.conv
         if self.transposed:
             function = jcc.conv_transpose
             keywords |= {"transpose_kernel": True, "use_consistent_padding": True}
         if self.layout is None:
-            return function(x, w, bias, implementation=self.implementation, **keywords)
+            return function(x, w, **self.keywords(bias, lambda y: y), **keywords)
         spatial = "012"[: self.rank]
         data, weights = f"N{spatial}C", f"{spatial}IO"
         x = jnp.transpose(x, [data.index(axis) for axis in self.layout[0]])
         w = jnp.transpose(w, [weights.index(axis) for axis in self.layout[1]])
-        y = function(
-            x,
-            w,
-            bias,
-            dimension_numbers=self.layout,
-            implementation=self.implementation,
-            **keywords,
+        order = [data.index(axis) for axis in self.layout[2]]
+        keywords |= self.keywords(bias, lambda y: jnp.transpose(y, order))
+        return function(x, w, dimension_numbers=self.layout, **keywords).transpose(
+            np.argsort(order)
         )
-        return y.transpose([self.layout[2].index(axis) for axis in data])
 
     def step(self, x, w, bias, dy):
         y, pullback = jax.vjp(self.layer, x, w, bias)
         return y, *pullback(dy)
 
+    def noise(self, dy):
+        """dw and the bias gradient sum about this much, and may be a handful of values."""
+        return np.sqrt(np.sum(np.asarray(dy, np.float64) ** 2) / max(self.features, 1)) / 2
+
     def compare(self, found, expected, dy):
-        # dw and the bias gradient sum about this much noise, and may be a handful of values.
-        noise = np.sqrt(np.sum(np.asarray(dy, np.float64) ** 2) / max(self.features, 1)) / 2
+        noise = self.noise(dy)
         scales = {"y": 1.0, "dx": 0.5, "dw": noise, "dbias": noise}
         for (what, scale), value, want in zip(scales.items(), found, expected, strict=True):
             if want is not None:
@@ -234,7 +270,7 @@ def random_case(rng):
         padding,
         dilation,
         groups,
-        activation=pick(*reference.ACTIVATIONS),
+        activation=pick(*reference_steps.ACTIVATIONS),
         bias=pick(True, True, False),
         dtype=pick("bfloat16", "bfloat16", "float16", "float32", "float32", "float64"),
         precision=pick("default", "highest"),

@@ -28,6 +28,8 @@ constexpr auto min(auto a, auto b) { return b < a || a != a ? b : a; }
 constexpr auto max(auto a, auto b) { return b > a || a != a ? b : a; }
 
 float fast_exp(float value) { return exp(value); }
+float fast_log(float value) { return log(value); }
+float fast_sin(float value) { return sin(value); }
 float fast_reciprocal(float value) { return 1 / value; }
 
 float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -1,133 +1,232 @@
-"""Runs stencil.cu and hopper.cu on the CPU, in bfloat16 or float32, so CI checks their indexing."""
+"""Runs our kernels on the CPU, so that CI checks their indexing.
 
-import ctypes
-import json
+Each function takes a call's problem and its inputs by role, and gives its outputs by role.
+"""
+
+from math import prod
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 
+from jax_cudnn_conv._model.steps import MAX_STEPS
 from jax_cudnn_conv._runtime import native
 
+from .calls import buffers, described
 from .compiler import load_library
 from .platforms import KERNELS
 
-_STENCIL_ENTRY = """
-extern "C" int emulate(int blocks, const char** starts, const char** ends, float* partials) {
-  for (int i = 0; i < 5; ++i) readable.emplace_back(starts[i], ends[i]);
-  Tensors tensors;
-  std::memcpy(&tensors, starts, sizeof tensors);
-  return run_grid(blocks, THREADS, [&] { stencil(tensors, partials); });
+_ENTRY = """
+template <typename... Parameters>
+void launch(void (*kernel)(Parameters...), const void* const* arguments) {
+  [&]<size_t... I>(Indices<I...>) {
+    kernel(*static_cast<const Parameters*>(arguments[I])...);
+  }(Indices<__integer_pack(sizeof...(Parameters))...>{});
 }
-"""
-_HOPPER_ENTRY = """
-extern "C" int emulate(int blocks, const Tensors* tensors, const char** ends) {
-  readable = {{(char*)tensors->weights, ends[0]}, {(char*)tensors->bias, ends[1]}};
-  std::memset(shared_bytes, 0xff, SHARED_BYTES);
-  return run_grid(blocks, THREADS, [&] { hopper(*tensors); });
+
+extern "C" int emulate(int blocks, int threads, const void* const* arguments, char** bounds) {
+  for (readable.clear(); *bounds; bounds += 2) readable.emplace_back(bounds[0], bounds[1]);
+  return run_grid(blocks, threads, [&] { launch(KERNEL, arguments); });
 }
 """
 _GUARD = 256
 _BLOCKS = 2
+_PASS_THREADS = 256
 
 
-def _guarded(shape, dtype):
-    whole = np.full(np.prod(shape) + 2 * _GUARD, np.nan, dtype)
-    return whole[_GUARD:-_GUARD].reshape(shape), whole
+class _Memory:
+    """Inputs that a kernel may load from, and outputs between guards that it must leave alone."""
+
+    def __init__(self, text, inputs):
+        self.problem, self.inputs, self._guarded = described(text), inputs, []
+        self.outputs = {role: self.new(*kind) for role, kind in buffers(text)[1].items()}
+        self.all = self.inputs | self.outputs
+
+    def new(self, shape, dtype):
+        self._guarded.append(np.full(prod(shape) + 2 * _GUARD, np.nan, jnp.dtype(dtype)))
+        return self._guarded[-1][_GUARD:-_GUARD].reshape(shape)
+
+    def addresses(self, *roles):
+        return [_address(self.all.get(role)) for role in roles]
+
+    def of_steps(self, prefix):
+        return self.addresses(*(f"{prefix}{i}" for i in range(MAX_STEPS)))
+
+    def launch(self, name, source, blocks, threads, *arguments, flags=()):
+        """An argument is a NumPy value, bytes, or a list of the 64-bit fields of a struct."""
+        files = {file: path.read_text() for file, path in KERNELS.items()}
+        files["intrinsics.cuh"] = Path(__file__).with_suffix(".h").read_text()
+        files["hopper_intrinsics.cuh"] = Path(__file__).with_name("hopper_emulator.h").read_text()
+        files["main.cc"] = source + "template <size_t...> struct Indices {};" + _ENTRY
+        library = load_library(
+            files, "-fno-gnu-unique", "-D__device__=", f"-DKERNEL={name}", *flags
+        )
+        held = [
+            np.frombuffer(a, np.uint8) if isinstance(a, bytes) else np.array(a) for a in arguments
+        ]
+        bounds = [n for x in self.inputs.values() for n in (_address(x), _address(x) + x.nbytes)]
+        pointers = [
+            np.array(values, np.int64) for values in (list(map(_address, held)), [*bounds, 0])
+        ]
+        faults = library.emulate(blocks, threads, *(array.ctypes for array in pointers))
+        assert faults == 0, "bad loads, or a wait that never ends"
+        for whole in self._guarded:
+            assert np.isnan(np.r_[whole[:_GUARD], whole[-_GUARD:]]).all(), (
+                "a write is out of bounds"
+            )
+
+    def sums(self):
+        """The outputs that a gathering kernel leaves as partial sums."""
+        return [self.outputs[role] for role in ("w", "dw", "gradient0") if role in self.outputs]
+
+    def total(self, partials):
+        parts = np.split(partials.sum(0), np.cumsum([array.size for array in self.sums()]))
+        for array, part in zip(self.sums(), parts):
+            array[:] = part.reshape(array.shape)
 
 
-def _assert_guards_hold(*guarded):
-    for _, whole in guarded:
-        assert np.isnan(np.r_[whole[:_GUARD], whole[-_GUARD:]]).all(), "a write is out of bounds"
+def _address(array):
+    return 0 if array is None else array.ctypes.data
 
 
-def _bounds(array):
-    return (0, 0) if array is None else (array.ctypes.data, array.ctypes.data + array.nbytes)
+def _with_lanes(source):
+    return "constexpr int LANES = 32;\n" + source
 
 
-def _build(source, *flags):
-    files = {name: path.read_text() for name, path in KERNELS.items()}
-    files["intrinsics.cuh"] = Path(__file__).with_suffix(".h").read_text()
-    files["hopper_intrinsics.cuh"] = Path(__file__).with_name("hopper_emulator.h").read_text()
-    return load_library(files | {"main.cc": source}, "-fno-gnu-unique", "-D__device__=", *flags)
+def run_stencil(text, kernel, inputs):
+    """For one configuration of `native().stencil_kernels`."""
+    memory = _Memory(text, inputs)
+    source, other = "yx" if kernel["transposed"] else "xy"
+    target = "dx" if memory.problem["op"] == "backward" else other
+    tensors = memory.addresses(source, "saved", other, "w", target, "saved")
+    partials = memory.new((_BLOCKS, sum(array.size for array in memory.sums())), "float32")
+    grid = _BLOCKS * kernel["variants"], kernel["threads"]
+    arguments = tensors + memory.of_steps("operand"), _address(partials)
+    memory.launch("stencil", kernel["source"], *grid, *arguments)
+    memory.total(partials)
+    return memory.outputs
 
 
-def _split_sums(partials, shapes):
-    sums = np.split(partials.sum(0), np.cumsum([np.prod(shape) for shape in shapes])[:-1])
-    return [part.reshape(shape) for part, shape in zip(sums, shapes)]
-
-
-def _by_role(problem, operands):
-    """The images that are multiplied, then the saved result, the weights and the bias."""
-    images = list(operands)
-    bias = images.pop() if problem.get("bias") else None
-    saved = images.pop(1) if len(images) == 4 else None
-    weights = None if problem["op"] == "wgrad" else images.pop()
-    return images, saved, weights, bias
-
-
-def run_stencil(text, kernel, operands):
-    """The call's results from one configuration of `native().stencil_kernels`."""
-    p = json.loads(text)
-    op, dtype = p["op"], jnp.dtype(p["dtype"])
-    shapes = native().buffer_shapes(text)[1]
-    operands, saved, weights, bias = _by_role(p, operands)
-    if op == "wgrad" and kernel["transposed"]:
-        operands.reverse()
-    source, partner = [*operands, None][:2]
-
-    written = {"wgrad": 0, "backward": 1}.get(op, len(shapes))
-    outputs = [_guarded(shape, dtype) for shape in shapes[:written]]
-    widths = [np.prod(shape) for shape in shapes[written:]]
-    partials = _guarded((_BLOCKS, sum(widths)), np.float32)
-    tensors = [source, saved, partner, weights, bias, *(view for view, _ in outputs), None, None][
-        :7
-    ]
-    starts, ends = zip(*map(_bounds, tensors))
-
-    library = _build(kernel["source"] + _STENCIL_ENTRY)
-    pointers = ctypes.c_void_p * 7
-    address = ctypes.c_void_p(partials[0].ctypes.data)
-    blocks = _BLOCKS * kernel["variants"]
-    assert library.emulate(blocks, pointers(*starts), pointers(*ends), address) == 0, "bad loads"
-
-    _assert_guards_hold(*outputs, partials)
-    return [view for view, _ in outputs] + _split_sums(partials[0], shapes[written:])
-
-
-def run_hopper(text, kernel, operands):
-    """The same for `native().hopper_kernels`. Without writers, dz takes the place of dx."""
-    p = json.loads(text)
-    op, dtype = p["op"], jnp.dtype(p["dtype"])
-    shapes = native().buffer_shapes(text)[1]
-    operands, saved, weights, bias = _by_role(p, operands)
-    if op == "backward" and not kernel["writes"]:
-        shapes[0] = operands[0].shape
-    dy = operands[0]
-    if len(operands) == 2 and kernel["dy_is_source"] == (op == "wgrad"):
-        operands.reverse()
-    source, partner = [*operands, None][:2]
-
-    has_partials = op in ("wgrad", "backward") and "copies" not in p
-    written = int(op == "backward") if has_partials else len(shapes)
-    outputs = [_guarded(shape, dtype) for shape in shapes[:written]]
-    width = sum(np.prod(shape) for shape in shapes[written:])
-    partials = _guarded((kernel["workers"], width), np.float32)
-    target, preactivation = [*(view for view, _ in outputs), None, None][:2]
-    if op == "backward" and not kernel["writes"] and saved is None:
-        target[:] = dy
+def run_hopper(text, kernel, inputs):
+    """For one of `native().hopper_kernels`. A backward without writers gives dz in place of dx."""
+    memory = _Memory(text, inputs)
+    backward = memory.problem["op"] == "backward"
+    if backward and not kernel["writes"]:
+        del memory.outputs["dx"]
+        if "saved" in inputs:
+            memory.outputs["dz"] = memory.all["dz"] = memory.new(
+                inputs["y"].shape, inputs["y"].dtype
+            )
+    source, other = "yx" if kernel["dy_is_source"] else "xy"
+    summed = memory.problem["copies"] == 1
+    partials = memory.new((kernel["workers"], sum(a.size for a in memory.sums())), "float32")
 
     # As Tensors in hopper_tiles.cuh.
     views = np.reshape(kernel["views"], (2, -1))
-    maps = [(source, 0), (partner, 1), (saved, 1 - kernel["dy_is_source"]), (target, 1)]
-    fields = [n for array, side in maps for n in (_bounds(array)[0], *views[side])]
-    others = (weights, bias, target, preactivation, partials[0] if has_partials else target)
-    tensors = np.array(fields + [_bounds(array)[0] for array in others], np.int64)
-    ends = np.array([_bounds(weights)[1], _bounds(bias)[1]], np.int64)
-    head = f"constexpr int LANES = 32, SHARED_BYTES = {kernel['shared_bytes']};\n"
-    library = _build(head + kernel["source"] + _HOPPER_ENTRY, "-O1")
-    faults = library.emulate(kernel["workers"] * kernel["variants"], tensors.ctypes, ends.ctypes)
-    assert faults == 0, "bad loads, or a wait that never ends"
+    maps = [(source, 0), (other, 1), ("saved", 1 - kernel["dy_is_source"]), ("dz", 1)]
+    tensors = [n for role, side in maps for n in (*memory.addresses(role), *views[side])]
+    tensors += memory.addresses("w", "dx" if backward else other, "saved")
+    tensors += [_address(partials if summed else memory.outputs["w"]), *memory.of_steps("operand")]
+    text = f"constexpr int SHARED_BYTES = {kernel['shared_bytes']};\n" + kernel["source"]
+    text += """
+        void start(const Tensors tensors) {
+          if (blockIdx.x + threadIdx.x == 0) std::memset(shared_bytes, 0xff, SHARED_BYTES);
+          __syncthreads();
+          hopper(tensors);
+        }
+    """
+    grid = kernel["workers"] * kernel["variants"], kernel["threads"]
+    memory.launch("start", _with_lanes(text), *grid, tensors, flags=["-O1"])
+    if summed:
+        memory.total(partials)
+    return memory.outputs
 
-    _assert_guards_hold(*outputs, partials)
-    return [view for view, _ in outputs] + _split_sums(partials[0], shapes[written:])
+
+def run_step_pass(text, inputs, linear):
+    """The epilogue of an fprop or a dgrad, in place on its bare result."""
+    memory, kernel = _Memory(text, inputs), native().pass_kernel(text, 2**30)
+    result = next(iter(memory.outputs.values()))
+    result[:] = linear
+    pointers = _address(result), _address(result), *memory.addresses("saved")
+    arguments = kernel["grid"], *pointers, memory.of_steps("operand")
+    memory.launch(
+        "pass", _with_lanes(kernel["source"]), kernel["blocks"], _PASS_THREADS, *arguments
+    )
+    return memory.outputs
+
+
+def run_pullback(text, inputs):
+    memory, kernel = _Memory(text, inputs), native().pass_kernel(text, _BLOCKS)
+    p = memory.problem
+    summed = [f"gradient{i}" for i, s in enumerate(p["epilogue"]) if s.get("extent") != "full"]
+    summed = [memory.outputs[role] for role in summed if role in memory.outputs]
+    shape = len(summed), kernel["matrices"], kernel["partials"] // p["features"], p["features"]
+    partials = memory.new(shape, _sum_dtype(p))
+    tensors = [*memory.addresses("y", "saved", "dz"), _address(partials)]
+    tensors += memory.of_steps("operand") + memory.of_steps("gradient")
+    source = _with_lanes(kernel["source"])
+    memory.launch("pass", source, kernel["blocks"], _PASS_THREADS, kernel["grid"], tensors)
+    for totals, own in zip(summed, partials):
+        _sum_partials(memory, text, own, totals)
+    return memory.outputs
+
+
+def _sum_dtype(problem):
+    return "float64" if problem["dtype"] == "float64" else "float32"
+
+
+def _run_helper(memory, text, name, blocks, *arguments):
+    memory.launch(
+        name, _with_lanes(native().helpers_kernel(text)), blocks, _PASS_THREADS, *arguments
+    )
+
+
+def _sum_partials(memory, text, partials, head, tail=None, columns=8):
+    matrices, rows, width = partials.shape
+    sizes = np.int32([rows, width, columns, head.size // matrices])
+    totals = [
+        value
+        for array in (head, tail)
+        for value in (
+            _address(array),
+            np.int32(getattr(array, "dtype", 0) != memory.problem["dtype"]),
+        )
+    ]
+    blocks = matrices * -(-width // columns)
+    _run_helper(memory, text, "sum_partials", blocks, _address(partials), *sizes, *totals)
+
+
+def sum_partials(text, partials, split, dtypes, columns):
+    """Of one (rows, width) matrix: the totals before column `split`, and the rest."""
+    memory, sizes = _Memory(text, {}), (split, partials.shape[1] - split)
+    head, tail = (memory.new((size,), dtype) for size, dtype in zip(sizes, dtypes))
+    _sum_partials(memory, text, partials[None], head, tail, columns)
+    return head, tail
+
+
+def transpose(text, array):
+    """Exchanges axes 1 and 2."""
+    memory, (matrices, rows, columns) = _Memory(text, {}), array.shape
+    result = memory.new((matrices, columns, rows), array.dtype)
+    blocks = matrices * -(-rows // 32) * -(-columns // 32)
+    _run_helper(memory, text, "transpose", blocks, _address(array), _address(result), rows, columns)
+    return result
+
+
+def transpose_lines(text, array):
+    """Exchanges axes 0 and 1."""
+    memory, (rows, columns, width) = _Memory(text, {}), array.shape
+    result = memory.new((columns, rows, width), array.dtype)
+    sizes = np.int32([rows, columns, width * array.itemsize // 16])
+    blocks = -(-array.nbytes // 16 // _PASS_THREADS)
+    _run_helper(memory, text, "transpose_lines", blocks, _address(array), _address(result), *sizes)
+    return result
+
+
+def run_direct(text, inputs):
+    memory, kernel = _Memory(text, inputs), native().direct_kernel(text)
+    result = next(iter(memory.outputs.values()))
+    arguments = [kernel["shape"], *memory.addresses("x", "w", "y"), memory.of_steps("operand")]
+    arguments += [_address(result), *memory.addresses("saved"), *[result.size] * 2, kernel["terms"]]
+    memory.launch("direct", _with_lanes(kernel["source"]), 3, 4, *arguments)
+    return memory.outputs

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 
+from jax_cudnn_conv._model.architectures import ARCHITECTURES
 from jax_cudnn_conv._runtime import native
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -36,9 +37,15 @@ def cuda_calls(fn, *args):
     return calls_in(cuda_text(fn, *args))
 
 
+def kernels_for(problem, family, multiprocessors=132):
+    if family == "stencil":
+        return native().stencil_kernels(problem)
+    return native().hopper_kernels(problem, multiprocessors, ARCHITECTURES[90].shared_bytes)
+
+
 def assert_every_configuration_is_right(problem, family):
     findings = native().survey(problem, family)
-    assert len(findings) == len(getattr(native(), f"{family}_kernels")(problem))
+    assert len(findings) == len(kernels_for(problem, family))
     assert [(engine, fault) for engine, _, fault in findings if fault] == [], problem
 
 

@@ -3,38 +3,8 @@
 from itertools import product
 
 import numpy as np
-from scipy.special import expit
 
-
-def _gelu(z):
-    return 0.5 * z * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3)))
-
-
-ACTIVATIONS = {
-    "identity": lambda z: z,
-    "sigmoid": expit,
-    "relu": lambda z: np.maximum(z, 0),
-    "tanh": np.tanh,
-    "silu": lambda z: z * expit(z),
-    "gelu": _gelu,
-}
-SLOPES = {
-    "identity": np.ones_like,
-    "sigmoid": lambda z: expit(z) * expit(-z),
-    "relu": lambda z: (z > 0) * 1.0,
-    "tanh": lambda z: 1 - np.tanh(z) ** 2,
-    "silu": lambda z: expit(z) * (1 + z * expit(-z)),
-    "gelu": lambda z: _gelu(z + 1e-30j).imag * 1e30,  # The complex step is exact to rounding.
-}
-SLOPES_FROM_OUTPUT = {
-    "sigmoid": lambda y: y * (1 - y),
-    "relu": lambda y: (y > 0) * 1.0,
-    "tanh": lambda y: 1 - y * y,
-}
-
-
-def slope_from_saved(activation, saved):
-    return (SLOPES | SLOPES_FROM_OUTPUT)[activation](saved)
+from . import reference_steps
 
 
 class Convolution:
@@ -83,30 +53,57 @@ class Convolution:
         return dw
 
 
-def solve(p, operands):
-    """The results of a custom call's slice, from its `problem` attribute."""
-    op, activation = p["op"], p.get("activation", "identity")
-    operands = [np.asarray(operand, np.float64) for operand in operands]
-    bias = operands.pop() if p.get("bias") else 0
-    if op == "bias_grad":
-        dz = operands[0] * (slope_from_saved(activation, operands[1]) if operands[1:] else 1)
-        return [dz] * (activation != "identity") + [dz.sum(1)] * p.get("bias_grad", False)
+def _steps(described, inputs):
+    # An operand that a call is not given must not matter.
+    return [
+        (s["kind"], inputs.get(f"operand{i}", np.nan) if "extent" in s else s.get("constant", 0))
+        for i, s in enumerate(described)
+    ]
 
-    conv = Convolution(**p)
+
+def _forward(p, z, inputs):
+    values = [z]
+    for step, (kind, operand) in zip(p["epilogue"], _steps(p["epilogue"], inputs)):
+        if step.get("pulls_back"):
+            slope = reference_steps.KINDS[kind].slope(operand, step.get("constant", 0))
+            values.append(values[-1] * slope)
+        else:
+            values.append(reference_steps.values([(kind, operand)], values[-1])[-1])
+    return {p["outputs"][0][0]: values[-1], "saved": values[p.get("saved_at", 0)]}
+
+
+def _pull_back(p, inputs, saved):
+    steps = _steps(p["epilogue"], inputs)
+    dz, terms = reference_steps.pull_back(steps, inputs["y"], saved, p.get("saved_at", len(steps)))
+    shapes = {"channel": dz.shape[-1:], "sample": (len(dz), dz.shape[-1]), "full": dz.shape}
+    return {"dz": dz} | {
+        f"gradient{i}": reference_steps.summed_to(shapes[p["epilogue"][i]["extent"]], own)
+        for i, own in terms.items()
+    }
+
+
+def solve(p, inputs):
+    """The outputs of a custom call's slice by role, and perhaps more, from its `problem`."""
+    op, inputs = p["op"], {role: np.asarray(x, np.float64) for role, x in inputs.items()}
+    if op == "bias_grad":
+        return _pull_back(p, inputs, inputs.get("saved", np.nan))
+    if p["prologue"]:
+        role = p["prologue_of"]
+        inputs[role] = reference_steps.values(_steps(p["prologue"], {}), inputs[role])[-1]
+
+    conv, x, y = Convolution(**p), inputs.get("x"), inputs.get("y")
     to_stored = (lambda w: w) if p.get("taps_major") else (lambda w: np.moveaxis(w, -1, 0))
-    if p.get("copies", 1) > 1:
-        runs = (np.split(operand, p["copies"]) for operand in operands)
-        return [np.stack([conv.wgrad(x, dy) for x, dy in zip(*runs)])]
+    if p["copies"] > 1:
+        runs = zip(np.split(x, p["copies"]), np.split(y, p["copies"]))
+        return {"w": np.stack([conv.wgrad(*run) for run in runs])}
     if op == "wgrad":
-        return [to_stored(conv.wgrad(*operands))]
-    w = operands[-1] if p.get("taps_major") else np.moveaxis(operands[-1], 0, -1)
+        return {"w": to_stored(conv.wgrad(x, y))}
+    w = inputs["w"] if p.get("taps_major") else np.moveaxis(inputs["w"], 0, -1)
     if op != "backward":
-        z = getattr(conv, op)(operands[0], w) + bias
-        return [ACTIVATIONS[activation](z)] + [z] * p.get("keep_preactivation", False)
-    dz, *saved, x, _ = operands
-    if activation != "identity":
-        dz = dz * slope_from_saved(activation, saved[0] if saved else conv.fprop(x, w) + bias)
-    sums = [dz.sum(tuple(range(dz.ndim - 1)))] * p.get("bias_grad", False)
+        return _forward(p, conv.fprop(x, w) if op == "fprop" else conv.dgrad(y, w), inputs)
+    saved = inputs.get("saved", conv.fprop(x, w) if p.get("saved_at") == 0 else np.nan)
+    found = _pull_back(p, inputs, saved)
+    dz = found["dz"]
     if p.get("transposed"):
-        return [conv.fprop(dz, w), to_stored(conv.wgrad(dz, x)), *sums]
-    return [conv.dgrad(dz, w), to_stored(conv.wgrad(x, dz)), *sums]
+        return found | {"dx": conv.fprop(dz, w), "dw": to_stored(conv.wgrad(dz, x))}
+    return found | {"dx": conv.dgrad(dz, w), "dw": to_stored(conv.wgrad(x, dz))}

@@ -1,7 +1,6 @@
 """Runs the GPU's lowering on the CPU: the same rewrites and custom calls, with NumPy behind."""
 
 import ctypes
-import json
 import traceback
 from contextlib import contextmanager
 from functools import cache, partial
@@ -14,9 +13,10 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jax_cudnn_conv._primitives import common
-from jax_cudnn_conv._runtime import TARGETS, native
+from jax_cudnn_conv._runtime import TARGETS
 
 from . import reference
+from .calls import buffers, described
 from .compiler import load_library
 
 # (problem, slices) for each call that has run on a device.
@@ -34,26 +34,24 @@ def _buffers(layout, count):
 
 
 def _solve(text, operand_count, result_count, layout):
-    problem = json.loads(text)
-    dtype = jnp.dtype(problem["dtype"])
-    *buffers, (_, workspace) = _buffers(layout, operand_count + result_count)
+    problem, (inputs, outputs) = described(text), buffers(text)
+    *given, (_, workspace) = _buffers(layout, operand_count + result_count)
     slices = workspace[0]
     assert workspace[1] >= problem["workspace"]
+    arrays = {}
     # The native module's own parser says which buffers it would accept.
-    inputs, outputs = native().buffer_shapes(text)
-    assert [shape for _, shape in buffers] == [(slices, *shape) for shape in inputs + outputs]
-    arrays = [
-        np.frombuffer(
-            (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address), dtype
-        ).reshape(shape)
-        for address, shape in buffers
-    ]
+    for (address, shape), (role, (wanted, dtype)) in zip(
+        given, (inputs | outputs).items(), strict=True
+    ):
+        assert shape == (slices, *wanted)
+        memory = (ctypes.c_char * (prod(shape) * jnp.dtype(dtype).itemsize)).from_address(address)
+        arrays[role] = np.frombuffer(memory, jnp.dtype(dtype)).reshape(shape)
     calls.append((problem, slices))
     with np.errstate(all="ignore"):
         for i in range(slices):
-            values = reference.solve(problem, [array[i] for array in arrays[:operand_count]])
-            for array, value in zip(arrays[operand_count:], values, strict=True):
-                array[i] = value
+            values = reference.solve(problem, {role: arrays[role][i] for role in inputs})
+            for role in outputs:
+                arrays[role][i] = values[role]
 
 
 @ctypes.CFUNCTYPE(

@@ -12,15 +12,21 @@ import pytest
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._runtime import TARGETS, native
 
-from ..lowering.test_lowering import DENSE, DEPTHWISE, VERSION_1
+from ..lowering.test_format import VERSION_1
+from ..lowering.test_lowering import DENSE, DEPTHWISE
+from ..support.blocks import as_block
 from ..support.cases import Case, as_if_large
 from ..support.platforms import KERNELS, cuda_text, finish, problems_in, run_python, start_python
 
 pytestmark = pytest.mark.gpu
+STEPS = {"bias": "sample", "scale": "channel", "residual": "before", "activation": "leaky_relu"}
 
 
 def rows_of(case):
-    return {row.operation: row for row in jcc.explain(case.step, *case.inputs())}
+    rows = {}
+    for row in jcc.explain(case.step, *case.inputs()):
+        rows.setdefault(row.operation, row)
+    return rows
 
 
 def test_the_compiled_gradient_holds_our_calls_and_no_xla_convolution():
@@ -82,6 +88,10 @@ def engines_for(case, op):
     [
         (DENSE, "fprop", {"cudnn", "cudnn_fused", "direct"}),
         (DENSE.but(activation="gelu"), "fprop", {"cudnn", "cudnn_fused", "direct"}),
+        (as_block(DENSE, **STEPS), "fprop", {"cudnn", "cudnn_fused", "direct"}),
+        (as_block(DENSE, activation="snake"), "fprop", {"cudnn", "direct"}),
+        (as_block(DEPTHWISE, input_activation="silu"), "fprop", {"stencil", "split", "direct"}),
+        (as_block(DEPTHWISE, input_activation="silu"), "wgrad", {"stencil", "split", "direct"}),
         (DENSE, "wgrad", {"cudnn", "direct"}),
         (DEPTHWISE, "dgrad", {"stencil", "cudnn", "direct"}),
         (DEPTHWISE, "backward", {"stencil", "separate"}),
@@ -165,8 +175,8 @@ def test_a_wrong_engine_is_dropped_with_a_warning(tmp_path):
     for path in KERNELS.values():
         shutil.copy(path, kernels)
     source = (kernels / "stencil.cu").read_text()
-    assert "Activation::apply(z[i])" in source
-    (kernels / "stencil.cu").write_text(source.replace("Activation::apply(z[i])", "z[i]"))
+    assert "write<HAS_BIAS>" in source
+    (kernels / "stencil.cu").write_text(source.replace("write<HAS_BIAS>", "write<MAX_STEPS>"))
     code = f"""
         from tests.tuner.test_tuner import *
         native().set_kernel_folder({str(kernels)!r})

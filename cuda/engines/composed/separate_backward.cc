@@ -1,11 +1,11 @@
 #include "engines/composed/separate_backward.h"
 
-#include "tuner/plans.h"
+#include "engines/plan.h"
 
 namespace jcc {
 namespace {
 
-// The pre-activation's gradient takes the front of the workspace.
+// dz takes the front of the workspace.
 int64_t dz_bytes(const Problem& p) { return p.has_activation() ? aligned(p.bytes(kY)) : 0; }
 
 // What a part may use of the whole.
@@ -15,23 +15,25 @@ Problem for_parts(Problem backward) {
   return backward;
 }
 
-Problem preactivation_part(const Problem& backward) {
-  Problem part = for_parts(backward).linear(Op::kFprop);
-  part.bias = backward.bias;
-  return part;
-}
-
-Problem activation_part(const Problem& backward) {
+Problem pullback_part(const Problem& backward) {
   Operand dy = backward.operand(kY);
   Problem part;
   part.op = Op::kBiasGrad;
   part.dtype = backward.dtype;
   part.features = dy.shape.back();
   part.axes[2].y = dy.elements() / part.features;
-  part.activation = backward.activation;
-  part.bias_grad = backward.bias_grad;
+  part.epilogue = backward.epilogue;
   part.alignment = backward.alignment;
   part.workspace = for_parts(backward).workspace;
+  auto add = [&](std::vector<Port>& ports, Role role, bool present) {
+    if (present) ports.push_back({role, backward.type(role)});
+  };
+  if (backward.has_activation()) part.saved_at = backward.saved_at;
+  add(part.input_ports, kY, true);
+  add(part.input_ports, kSaved, backward.has_activation());
+  add(part.input_ports, operand_of(0), backward.has(operand_of(0)));
+  add(part.output_ports, kDz, backward.has_activation());
+  add(part.output_ports, gradient_of(0), backward.sums_bias());
   return part;
 }
 
@@ -42,9 +44,9 @@ class SeparateBackward : public Engine {
     std::vector<std::pair<const Plan**, std::string>> parts = {
         {&input_gradient_, input_gradient_part(p).json()},
         {&wgrad_, for_parts(p).linear(Op::kWgrad).json()}};
-    if (p.recompute) parts.emplace_back(&preactivation_, preactivation_part(p).json());
-    if (p.has_activation() || p.bias_grad)
-      parts.emplace_back(&activation_, activation_part(p).json());
+    if (p.recomputes()) parts.emplace_back(&fprop_, for_parts(p).linear(Op::kFprop).json());
+    if (p.has_activation() || p.sums_bias())
+      parts.emplace_back(&pullback_, pullback_part(p).json());
     for (const auto& [plan, problem] : parts) start_planning(device, problem);
     for (const auto& [plan, problem] : parts) *plan = &plan_for(device, problem);
   }
@@ -58,11 +60,12 @@ class SeparateBackward : public Engine {
       for (auto [role, address] : used) buffers[role] = address;
       if (part) part->engine->run(stream, buffers);
     };
-    run_part(preactivation_, {{kX, all[kX]}, {kW, all[kW]}, {kBias, all[kBias]}, {kY, dz}});
-    run_part(activation_, {{kY, all[kY]},
-                           {kSaved, preactivation_ ? dz : all[kSaved]},
-                           {kZ, dz_bytes_ ? dz : 0},
-                           {kDbias, all[kDbias]}});
+    run_part(fprop_, {{kX, all[kX]}, {kW, all[kW]}, {kY, dz}});
+    run_part(pullback_, {{kY, all[kY]},
+                         {kSaved, fprop_ ? dz : all[kSaved]},
+                         {operand_of(0), all[operand_of(0)]},
+                         {kDz, dz},
+                         {gradient_of(0), all[gradient_of(0)]}});
     run_input_gradient(*input_gradient_, stream, all, dz_bytes_);
     run_part(wgrad_,
              {{transposed_ ? kY : kX, all[kX]}, {transposed_ ? kX : kY, dz}, {kW, all[kDw]}});
@@ -76,7 +79,7 @@ class SeparateBackward : public Engine {
 
   std::vector<const Plan*> delegates() const override {
     std::vector<const Plan*> parts;
-    for (const Plan* part : {preactivation_, activation_, input_gradient_, wgrad_}) {
+    for (const Plan* part : {fprop_, pullback_, input_gradient_, wgrad_}) {
       if (part) parts.push_back(part);
     }
     return parts;
@@ -85,7 +88,7 @@ class SeparateBackward : public Engine {
  private:
   int64_t dz_bytes_;
   bool transposed_;
-  const Plan *preactivation_ = nullptr, *activation_ = nullptr, *input_gradient_, *wgrad_;
+  const Plan *fprop_ = nullptr, *pullback_ = nullptr, *input_gradient_, *wgrad_;
 };
 
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {

@@ -1,8 +1,8 @@
 // A wgrad for each copy as a grouped wgrad, with the copies moved next to the channels.
 #include <algorithm>
 
-#include "engines/passes/pointwise.h"
-#include "tuner/plans.h"
+#include "engines/passes/helpers.h"
+#include "engines/plan.h"
 
 namespace jcc {
 namespace {
@@ -30,6 +30,7 @@ Problem grouped(const Problem& p) {
   inner.batch /= p.copies;
   inner.channels *= copies, inner.features *= copies, inner.groups *= copies;
   inner.copies = 1;
+  inner.families = {"cudnn", "direct"};
   inner.taps_major = false;
   inner.isolated_groups = true;
   inner.workspace -= staging_bytes(p, copies);
@@ -42,7 +43,7 @@ class StackedWgrad : public Engine {
       : problem_(problem),
         round_(copies_in_a_round(problem)),
         inner_(plan_for(device, grouped(problem).json())),
-        transpose_(device, problem.dtype) {}
+        transpose_(device, problem.type(kW)) {}
 
   void run(CUstream stream, const Buffers& outer) const override {
     // The last round may repeat a few copies, so that one plan serves all.
@@ -82,7 +83,7 @@ class StackedWgrad : public Engine {
 };
 
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
-  if (problem.copies == 1 || grouped(problem).workspace < 0) return {};
+  if (problem.copies == 1 || !problem.prologue.empty() || grouped(problem).workspace < 0) return {};
   return {{"stacked", Tier::kFallback,
            [&device, problem] { return std::make_unique<StackedWgrad>(device, problem); }}};
 }

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "engines/cudnn/graph.h"
+#include "engines/passes/helpers.h"
 #include "engines/passes/pointwise.h"
 #include "runtime/compile_slot.h"
 
@@ -17,7 +18,10 @@ struct Quota {
 Quota timed_quota(Device& device, const Problem& problem, Rejections& rejections) {
   bool strided = problem.strided();
   // With a stride, cuDNN often beats hopper.cu even where that is expected to win.
-  if (!strided && !kHopperFamily.candidates(device, problem, rejections).empty()) return {0, 6};
+  if (!strided && !problem.wide(problem.result()) && problem.favours(kHopperFamily.name) &&
+      !kHopperFamily.candidates(device, problem, rejections).empty()) {
+    return {0, 6};
+  }
   // The plans of a strided dgrad compile largely one at a time, however many cores there are.
   if (strided && problem.op == Op::kDgrad) return {2, 24};
   return {std::clamp(usable_cores(), 3, 8), 24};
@@ -57,13 +61,15 @@ class CudnnEngine : public Engine {
  public:
   CudnnEngine(Device& device, const Problem& problem, bool fused, std::unique_ptr<Engine> plan)
       : plan_(std::move(plan)), result_(problem.result()), copies_(transposed_operands(problem)) {
-    if (!copies_.empty()) transpose_.emplace(device, problem.dtype);
-    if (!fused && problem.has_epilogue()) epilogue_.emplace(device, problem);
+    for (const Transposed& copy : copies_)
+      transposes_.emplace_back(device, problem.type(copy.role));
+    if (!problem.epilogue.empty() && !(fused && cudnn_has_steps(problem)))
+      epilogue_.emplace(device, problem);
   }
 
   void run(CUstream stream, const Buffers& buffers) const override {
     run_from(0, stream, buffers);
-    if (epilogue_) epilogue_->run(stream, buffers);
+    if (epilogue_) epilogue_->run(stream, buffers[result_], buffers);
   }
 
   int64_t workspace() const override { return total_bytes(copies_) + plan_->workspace(); }
@@ -76,20 +82,22 @@ class CudnnEngine : public Engine {
     Buffers inner = outer;
     inner[role] = outer[kWorkspace];
     inner[kWorkspace] += bytes;
-    if (role != result_) transpose_->run(stream, outer[role], inner[role], matrices, rows, columns);
+    if (role != result_)
+      transposes_[copy].run(stream, outer[role], inner[role], matrices, rows, columns);
     run_from(copy + 1, stream, inner);
-    if (role == result_) transpose_->run(stream, inner[role], outer[role], matrices, columns, rows);
+    if (role == result_)
+      transposes_[copy].run(stream, inner[role], outer[role], matrices, columns, rows);
   }
 
   std::unique_ptr<Engine> plan_;
   Role result_;
   std::vector<Transposed> copies_;
-  std::optional<Transpose> transpose_;
-  std::optional<Epilogue> epilogue_;
+  std::vector<Transpose> transposes_;
+  std::optional<StepPass> epilogue_;
 };
 
 Problem graph_problem(const Problem& problem, bool fused) {
-  Problem inner = fused ? problem : problem.linear(problem.op);
+  Problem inner = fused && cudnn_has_steps(problem) ? problem : problem.linear(problem.op);
   inner.workspace -= total_bytes(transposed_operands(problem));
   inner.taps_major = false;
   return inner;
@@ -97,14 +105,15 @@ Problem graph_problem(const Problem& problem, bool fused) {
 
 // Fused graphs of narrow groups are many times slower than their parts, and slow to compile.
 bool worth_fusing(const Problem& p) {
-  return p.has_epilogue() && !runs_channel_first(p) && p.channels / p.groups >= 8 &&
+  bool has_work = (!p.epilogue.empty() && cudnn_has_steps(p)) || p.wide(p.result());
+  return has_work && !runs_channel_first(p) && p.channels / p.groups >= 8 &&
          p.features / p.groups >= 8;
 }
 
 template <bool kFused>
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections& rejections) {
-  if (problem.op == Op::kBackward || problem.copies > 1 || (kFused && !worth_fusing(problem)))
-    return {};
+  if (problem.op == Op::kBackward || problem.copies > 1 || !problem.prologue.empty()) return {};
+  if (kFused && !worth_fusing(problem)) return {};
   Problem inner = graph_problem(problem, kFused);
   if (inner.workspace < 0) {
     rejections.push_back("cudnn: the workspace cannot hold the transposed operands");
@@ -112,7 +121,7 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
   }
   std::vector<Candidate> list;
   auto [compiled, precompiled] = timed_quota(device, problem, rejections);
-  for (const CudnnConfig& config : cudnn_configs(device, inner, rejections)) {
+  for (const CudnnConfig& config : cudnn_configs(device, inner, kFused, rejections)) {
     bool timed =
         config.list != CudnnList::kFallback && (config.compiles ? compiled : precompiled)-- > 0;
     list.push_back({(kFused ? "cudnn_fused:" : "cudnn:") + config.tag,

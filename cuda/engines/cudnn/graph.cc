@@ -2,10 +2,12 @@
 
 #include <cudnn_frontend.h>
 
+#include <numeric>
 #include <set>
 #include <utility>
 
 #include "engines/cudnn/handles.h"
+#include "engines/cudnn/steps.h"
 #include "runtime/compile_slot.h"
 
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
@@ -14,8 +16,6 @@ namespace jcc {
 namespace {
 
 namespace fe = cudnn_frontend;
-using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
-using Mode = fe::PointwiseMode_t;
 
 struct List {
   CudnnList id;
@@ -46,7 +46,7 @@ fe::DataType_t data_type(Dtype dtype) {
 
 class Graph : public fe::graph::Graph {
  public:
-  explicit Graph(const Problem& problem) : problem_(problem) {
+  explicit Graph(const Problem& problem, bool fused = false) : problem_(problem), fused_(fused) {
     [[maybe_unused]] static void* opened = fe::cudnn_dlhandle = library_handle(Library::kCudnn);
   }
 
@@ -97,7 +97,7 @@ class Graph : public fe::graph::Graph {
   void borrow_configs_of_one_group(cudnnHandle_t handle) {
     Problem part = problem_;
     part.channels /= part.groups, part.features /= part.groups, part.groups = 1;
-    Graph lender(part);
+    Graph lender(part, fused_);
     lender.find_configs(handle, CudnnList::kHeuristicA);
     for (int i = 0; i < lender.get_execution_plan_count(); ++i) {
       int64_t engine;
@@ -122,7 +122,8 @@ class Graph : public fe::graph::Graph {
   // Dimensions go in the order N, C, spatial; the strides say where C lies.
   fe::graph::Tensor_attributes& lay_out(fe::graph::Tensor_attributes& tensor, Role role) const {
     const Problem& p = problem_;
-    Role like = role == kZ ? p.result() : role;
+    Extent extent = role >= kOperand ? p.epilogue[role - kOperand].extent : Extent::kNone;
+    Role like = role == kSaved || extent == Extent::kFull ? p.result() : role;
     std::vector<int64_t> dims, spatial;
     if (like == kX) {
       dims = {p.batch, p.channels}, spatial = per_axis(&Axis::x);
@@ -131,7 +132,8 @@ class Graph : public fe::graph::Graph {
     } else if (like == kW) {
       dims = {p.features, p.channels / p.groups}, spatial = per_axis(&Axis::window);
     } else {
-      dims = {1, p.operand(kBias).elements()}, spatial = per_axis([](const Axis&) { return 1; });
+      dims = {extent == Extent::kSample ? p.batch : 1, p.values().shape.back()};
+      spatial = per_axis([](const Axis&) { return 1; });
     }
     dims.insert(dims.end(), spatial.begin(), spatial.end());
     std::vector<int64_t> strides(dims.size(), 1);
@@ -150,7 +152,7 @@ class Graph : public fe::graph::Graph {
     return lay_out(tensor, role)
         .set_name(std::to_string(uid(role)))
         .set_uid(uid(role))
-        .set_data_type(data_type(problem_.dtype))
+        .set_data_type(data_type(problem_.type(role)))
         .set_alignment(problem_.alignment);
   }
 
@@ -169,34 +171,29 @@ class Graph : public fe::graph::Graph {
     return attributes;
   }
 
-  template <typename... Tensors>
-  Tensor apply(Mode mode, Tensors... operands) {
-    return pointwise(operands..., fe::graph::Pointwise_attributes().set_mode(mode));
+  // The fast precompiled engines add a residual before the bias, so neighbouring adds go that way.
+  std::vector<int> order_of_steps() const {
+    const std::vector<Step>& steps = problem_.epilogue;
+    std::vector<int> order(steps.size());
+    std::iota(order.begin(), order.end(), 0);
+    for (size_t i = 1; i < steps.size(); ++i) {
+      bool both_add = steps[i - 1].adds() && steps[i].adds() && problem_.saved_at != int(i);
+      if (both_add && steps[i].extent == Extent::kFull) std::swap(order[i - 1], order[i]);
+    }
+    return order;
   }
 
-  Tensor scalar(float value) {
-    fe::graph::Tensor_attributes attributes(value);
-    std::vector<int64_t> ones(2 + per_axis(&Axis::x).size(), 1);
-    return tensor(attributes.set_dim(ones).set_stride(ones));
-  }
-
-  // cuDNN's own sigmoid divides, which can cost more than the convolution. This spelling is nearly
-  // free and, unlike one through tanh, keeps its relative accuracy in the lower tail.
-  Tensor sigmoid(Tensor z) {
-    Tensor denominator = apply(Mode::ADD, apply(Mode::EXP, apply(Mode::NEG, z)), scalar(1));
-    Tensor root = apply(Mode::RSQRT, denominator);
-    return apply(Mode::MUL, root, root);
-  }
-
-  Tensor activate(Tensor z) {
-    const std::string& activation = problem_.activation;
-    if (activation == "identity") return z;
-    if (activation == "sigmoid") return sigmoid(z);
-    if (activation == "silu") return apply(Mode::MUL, z, sigmoid(z));
-    if (activation == "relu") return apply(Mode::RELU_FWD, z);
-    if (activation == "tanh") return apply(Mode::TANH_FWD, z);
-    if (activation == "gelu") return apply(Mode::GELU_APPROX_TANH_FWD, z);
-    throw std::runtime_error("no cuDNN graph for " + activation);
+  Tensor through_epilogue(Tensor value) {
+    StepGraph graph{*this, 2 + per_axis(&Axis::x).size()};
+    int done = 0;
+    for (int i : order_of_steps()) {
+      if (done++ == problem_.saved_at)
+        in_memory(*graph.apply(Mode::IDENTITY, value), kSaved).set_output(true);
+      const Step& step = problem_.epilogue[i];
+      Tensor operand = step.extent == Extent::kNone ? nullptr : input(operand_of(i));
+      value = step_builders().at(step.kind)(graph, value, operand, step.constant);
+    }
+    return fused_ && !done ? graph.apply(Mode::IDENTITY, value) : value;
   }
 
   void describe() {
@@ -215,12 +212,11 @@ class Graph : public fe::graph::Graph {
       value = conv_wgrad(input(kY), input(kX), convolution<fe::graph::Conv_wgrad_attributes>());
     }
     lay_out(*value, p.result());
-    if (p.bias) value = apply(Mode::ADD, value, input(kBias));
-    if (p.keep_preactivation) in_memory(*apply(Mode::IDENTITY, value), kZ).set_output(true);
-    in_memory(*activate(value), p.result()).set_output(true);
+    in_memory(*through_epilogue(value), p.result()).set_output(true);
   }
 
   Problem problem_;
+  bool fused_;
 };
 
 class CudnnPlan : public Engine {
@@ -263,11 +259,17 @@ class CudnnPlan : public Engine {
 
 }  // namespace
 
-std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
+bool cudnn_has_steps(const Problem& problem) {
+  return std::all_of(problem.epilogue.begin(), problem.epilogue.end(), [](const Step& step) {
+    return !step.pulls_back && step_builders().count(step.kind);
+  });
+}
+
+std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem, bool fused,
                                        Rejections& rejections) {
   CompileSlot slot;
   CudnnHandles::Loan handle(device);
-  std::string family = problem.has_epilogue() ? "cudnn_fused" : "cudnn";
+  std::string family = fused ? "cudnn_fused" : "cudnn";
   std::string prefix = family + ":";
   std::string forced =
       starts_with(problem.engine, prefix) ? problem.engine.substr(prefix.size()) : "";
@@ -276,7 +278,7 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
   for (auto [list, label] : kLists) {
     if (list == CudnnList::kOneGroup && problem.groups == 1) continue;
     if (list == CudnnList::kHeuristicB && (forced.empty() || seen.count(forced))) continue;
-    Graph graph(problem);
+    Graph graph(problem, fused);
     try {
       graph.find_configs(handle, list);
     } catch (const std::exception& error) {
@@ -288,7 +290,7 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
       if (!seen.insert(tag).second) continue;
       fe::error_t status = graph.check_config(i);
       if (status.is_good()) {
-        configs.push_back({tag, list, i, graph.compiles(i)});
+        configs.push_back({tag, list, i, graph.compiles(i), fused});
       } else {
         // The frontend says only this much of an engine that its notes bar.
         bool barred = status.get_message() == "Deselecting execution plan";
@@ -306,7 +308,7 @@ std::unique_ptr<Engine> build_cudnn_plan(Device& device, const Problem& problem,
                                          const CudnnConfig& config) {
   CompileSlot slot;
   CudnnHandles::Loan handle(device);
-  auto graph = std::make_unique<Graph>(problem);
+  auto graph = std::make_unique<Graph>(problem, config.fused);
   graph->find_configs(handle, config.list);
   if (config.index >= graph->get_execution_plan_count() || graph->tag(config.index) != config.tag) {
     throw std::runtime_error("cuDNN no longer offers it");

@@ -1,11 +1,11 @@
 // fprop, dgrad and wgrad of any shape, from the definition. A block sums one output at a time.
-#include "activations.cuh"
 #include "sampling.cuh"
+#include "steps.cuh"
 
 enum { FPROP, DGRAD, WGRAD };
 
 struct Shape {
-  int op, taps_major, batch, channels, features, groups, copies;
+  int op, taps_major, prologue_of_y, batch, channels, features, groups, copies;
   int x[3], y[3], window[3], stride[3], dilation[3], pad_low[3];
 };
 
@@ -68,13 +68,15 @@ double product(const Shape& s, const Element* x, const Element* w, const Element
   y += flatten(sample, s.y, out) * s.features + k;
   w += s.taps_major ? (flatten(0, s.window, tap) * group_channels + c) * s.features + k
                     : flatten(k, s.window, tap) * group_channels + c;
-  return double(load_one(s.op == DGRAD ? y : x)) * load_one(s.op == WGRAD ? y : w);
+  const Element* other = s.op != WGRAD ? w : s.prologue_of_y ? x : y;
+  return double(through_prologue(load_one(s.op == DGRAD || s.prologue_of_y ? y : x))) *
+         load_one(other);
 }
 
 extern "C" __global__ __launch_bounds__(1024) void direct(Shape shape, const Element* x,
                                                           const Element* w, const Element* y,
-                                                          const Element* bias, Element* result,
-                                                          Element* preactivation, int64 outputs,
+                                                          Addresses operands, OUTPUT* result,
+                                                          Result* saved, int64 outputs,
                                                           int64 samples, int64 terms) {
   __shared__ double shared[1024];
   for (int64 i = blockIdx.x; i < samples; i += gridDim.x) {
@@ -90,8 +92,13 @@ extern "C" __global__ __launch_bounds__(1024) void direct(Shape shape, const Ele
       __syncthreads();
     }
     if (threadIdx.x > 0) continue;
-    if (bias) sum += load_one(bias + at % (shape.op == FPROP ? shape.features : shape.channels));
-    if (preactivation) store_one(preactivation + at, sum);
-    store_one(result + at, Activation::apply(sum));
+    int channels = shape.op == DGRAD ? shape.channels : shape.features;
+    int64 sample = Epilogue::COUNT > 0 ? at / (outputs / shape.batch) : 0;
+    Steps<1> steps;
+    steps.load<CHANNEL | SAMPLE | FULL>(operands, {at, sample * channels, int(at % channels)},
+                                        true);
+    Real kept, value = steps.apply(0, sum, kept);
+    store<1>(result + at, &value);
+    if (SAVED_AT >= 0) store<1>(saved + at, &kept);
   }
 }

@@ -1,25 +1,35 @@
 #include "engines/direct/engine.h"
 
+#include "steps/source.h"
+
 namespace jcc {
 
+DirectEngine::Shape::Shape(const Problem& p)
+    : op(int(p.op)),
+      taps_major(p.taps_major),
+      prologue_of_y(!p.prologue.empty() && p.prologue_of == kY),
+      batch(p.batch),
+      channels(p.channels),
+      features(p.features),
+      groups(p.groups),
+      copies(p.copies) {
+  for (int i = 0; i < 3; ++i) {
+    const Axis& axis = p.axes[i];
+    x[i] = axis.x, y[i] = axis.y, window[i] = axis.window;
+    stride[i] = axis.stride, dilation[i] = axis.dilation, pad_low[i] = axis.pad_low;
+  }
+}
+
+KernelSource DirectEngine::source(const Problem& p) {
+  return source_with_steps("direct.cu", p).define("OUTPUT", name(p.type(p.result())));
+}
+
 DirectEngine::DirectEngine(Device& device, const Problem& p)
-    : shape_{int(p.op),       p.taps_major,  int(p.batch), int(p.channels),
-             int(p.features), int(p.groups), int(p.copies)},
+    : shape_(p),
       result_(p.result()),
       outputs_(p.operand(result_).elements()),
       terms_(terms(p)),
-      kernel_(Module::shared(device, KernelSource("direct.cu", p.dtype, p.activation))
-                  .kernel("direct")) {
-  for (int i = 0; i < 3; ++i) {
-    const Axis& axis = p.axes[i];
-    shape_.x[i] = axis.x;
-    shape_.y[i] = axis.y;
-    shape_.window[i] = axis.window;
-    shape_.stride[i] = axis.stride;
-    shape_.dilation[i] = axis.dilation;
-    shape_.pad_low[i] = axis.pad_low;
-  }
-}
+      kernel_(Module::shared(device, source(p)).kernel("direct")) {}
 
 int64_t DirectEngine::terms(const Problem& p) {
   if (p.op == Op::kWgrad) return p.operand(kY).elements() / p.features / p.copies;
@@ -33,13 +43,13 @@ void DirectEngine::run(CUstream stream, const Buffers& buffers) const {
 void DirectEngine::run_samples(CUstream stream, const Buffers& b, int64_t samples) const {
   int threads = terms_ > 16384 ? 1024 : 32;
   kernel_.launch(stream, std::min<int64_t>(samples, 1 << 20), threads, shape_, b[kX], b[kW], b[kY],
-                 b[kBias], b[result_], b[kZ], outputs_, samples, terms_);
+                 addresses_from(kOperand, b), b[result_], b[kSaved], outputs_, samples, terms_);
 }
 
 namespace {
 
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
-  if (!problem.kernels || problem.op == Op::kBackward) return {};
+  if (problem.op == Op::kBackward) return {};
   return {{"direct", Tier::kLastResort,
            [&device, problem] { return std::make_unique<DirectEngine>(device, problem); }}};
 }

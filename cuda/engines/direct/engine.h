@@ -19,13 +19,15 @@ class DirectEngine : public Engine {
   // Products summed for each output.
   static int64_t terms(const Problem& problem);
 
- private:
   // As in direct.cu.
   struct Shape {
-    int op, taps_major, batch, channels, features, groups, copies;
+    explicit Shape(const Problem& problem);
+    int op, taps_major, prologue_of_y, batch, channels, features, groups, copies;
     int x[3], y[3], window[3], stride[3], dilation[3], pad_low[3];
   };
+  static KernelSource source(const Problem& problem);
 
+ private:
   Shape shape_;
   Role result_;
   int64_t outputs_, terms_;

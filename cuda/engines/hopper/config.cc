@@ -3,13 +3,17 @@
 #include <sstream>
 #include <tuple>
 
+#include "steps/source.h"
+
 namespace jcc {
 namespace {
 
 constexpr int64_t kSwizzleBytes = 1024;
 constexpr int64_t kBarrierBytes = 24;  // Of a stage.
 constexpr int kMaxRegisters = 248;
-constexpr int kBesideSums = 32;  // Registers that a job needs; with fewer it spills.
+// Registers that each job needs; with fewer it spills.
+constexpr int kBesideSums = 32, kToLoad = 40, kToPrepare = 48, kToSumSlab = 8;
+constexpr int kForSmallOperands = 16;
 
 int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 
@@ -81,7 +85,7 @@ int64_t HopperConfig::workers(int64_t multiprocessors) const {
 
 int64_t HopperConfig::partial_width() const {
   if (!gathers() || problem.copies > 1) return 0;
-  return problem.operand(kW).elements() + problem.bias_grad * problem.operand(kDbias).elements();
+  return problem.operand(kW).elements() + problem.sums_bias() * problem.values().shape.back();
 }
 
 int64_t HopperConfig::dz_bytes() const {
@@ -94,6 +98,11 @@ int64_t HopperConfig::source_bytes() const {
 
 int64_t HopperConfig::partner_bytes() const {
   return gathers() * phases() * tile_pixels() * target_block * problem.item_size();
+}
+
+int64_t HopperConfig::prepared_bytes() const {
+  if (problem.prologue.empty()) return prepares() * dy_bytes();
+  return prologue_of_source() ? source_bytes() : partner_bytes();
 }
 
 int64_t HopperConfig::source_box_bytes() const {
@@ -109,10 +118,10 @@ int64_t HopperConfig::partner_at() const {
   return boxes() * source_block / source_slab * source_box_bytes();
 }
 
-int64_t HopperConfig::saved_at() const { return partner_at() + partner_bytes(); }
+int64_t HopperConfig::saved_boxes_at() const { return partner_at() + partner_bytes(); }
 
 int64_t HopperConfig::stage_bytes() const {
-  return saved_at() + rewrites() * (dy_is_source() ? partner_at() : partner_bytes());
+  return saved_boxes_at() + rewrites() * (dy_is_source() ? partner_at() : partner_bytes());
 }
 
 int64_t HopperConfig::weight_bytes() const {
@@ -121,7 +130,7 @@ int64_t HopperConfig::weight_bytes() const {
 
 // The bias, or each of the feeder's four warps' sums for its gradient.
 int64_t HopperConfig::channel_value_bytes() const {
-  if (!problem.bias_grad) return problem.bias * target_block * sizeof(float);
+  if (!problem.sums_bias()) return problem.starts_from_bias() * target_block * sizeof(float);
   return 4 * (dy_is_source() ? source_block : target_block) * sizeof(float);
 }
 
@@ -213,6 +222,14 @@ int64_t HopperConfig::registers_at_launch() const {
   return std::min(512 / (threads() / 128) / 8 * 8, kMaxRegisters);
 }
 
+// A writer's thread holds the full operands of all of its sums.
+int64_t HopperConfig::operand_registers() const {
+  int64_t small = 0;
+  for (size_t i = problem.starts_from_bias(); i < problem.epilogue.size(); ++i)
+    small += problem.has(operand_of(i)) && problem.epilogue[i].extent != Extent::kFull;
+  return write_columns / 2 * problem.full_operand_bytes() / 4 + (small ? kForSmallOperands : 0);
+}
+
 std::optional<HopperConfig::Registers> HopperConfig::registers(const Shares& shares) const {
   int64_t groups = threads() / 128, even = registers_at_launch();
   int64_t widest = writes * write_columns, gathered = 0;
@@ -224,11 +241,13 @@ std::optional<HopperConfig::Registers> HopperConfig::registers(const Shares& sha
     gathered = std::max(gathered, columns);
   }
   int64_t dy_slabs = dy_is_source() ? source_block / source_slab : target_block / partner_slab();
-  Registers r{even, prepares() ? 48 + 8 * (problem.bias_grad ? dy_slabs : 1) : 40,
-              write_columns / 2 + kBesideSums, gathered / 2 + kBesideSums};
+  Registers r{even,
+              prepares() ? kToPrepare + kToSumSlab * (problem.sums_bias() ? dy_slabs : 1) : kToLoad,
+              write_columns / 2 + kBesideSums + operand_registers(), gathered / 2 + kBesideSums};
   if (std::max({r.feeder, r.writer, r.gatherer}) <= even) return Registers{even, even, even, even};
   // The assembler fits each product within the registers at launch, whatever is traded later.
-  if (widest / 2 + kBesideSums > even || r.gatherer > kMaxRegisters || groups < 3)
+  if (widest / 2 + kBesideSums > even || std::max(r.writer, r.gatherer) > kMaxRegisters ||
+      groups < 3)
     return std::nullopt;
   int64_t spare = even * groups - r.feeder - writers * r.writer - gatherers * r.gatherer;
   if (spare < 0) return std::nullopt;
@@ -272,16 +291,19 @@ KernelSource HopperConfig::source() const {
   Registers r = *registers(gathered);
   int64_t weights_at = stages * stage_bytes(), values_at = weights_at + weight_bytes();
   int64_t group_channels = p.channels / p.groups, group_features = p.features / p.groups;
-  KernelSource source("hopper.cu", p.dtype, p.activation);
-  if (gathers()) source.flag("GATHERS");
+  KernelSource source = source_with_steps("hopper.cu", p);
+  if (gathers()) source.define("GATHERS");
   for (auto [name, value] : std::initializer_list<std::pair<const char*, int64_t>>{
            {"BATCH", p.batch},
            {"COPIES", p.copies},
            {"GROUPS", p.groups},
            {"TAPS", p.taps()},
-           {"BIAS", p.bias},
-           {"BIAS_GRAD", p.bias_grad},
-           {"KEEPS_PREACTIVATION", p.keep_preactivation},
+           {"BIAS", p.starts_from_bias()},
+           {"BIAS_GRAD", p.sums_bias()},
+           {"SAMPLE_PIXELS", sample_pixels},
+           {"WIDE_DW", p.wide(kW)},
+           {"REWRITES", rewrites()},
+           {"PROLOGUE_OF_SOURCE", prologue_of_source()},
            {"PREPARES", prepares()},
            {"DY_IS_SOURCE", dy_is_source()},
            {"SOURCE_CHANNELS", source_channels()},
@@ -304,7 +326,7 @@ KernelSource HopperConfig::source() const {
            {"LOADED_BYTES", loaded_bytes()},
            {"STAGE_BYTES", stage_bytes()},
            {"PARTNER_AT", partner_at()},
-           {"SAVED_AT", saved_at()},
+           {"SAVED_BOXES_AT", saved_boxes_at()},
            {"WEIGHTS_AT", weights_at},
            {"CHANNEL_VALUES_AT", values_at},
            {"BARRIERS_AT", values_at + channel_value_bytes()},

@@ -14,9 +14,12 @@ struct TensorView {
   std::array<int64_t, 5> sizes, box, steps;
 };
 
-struct HopperConfig {
-  static constexpr int64_t kSharedBytes = 227 * 1024;
+// What the driver, or the table of architectures, says of the GPU.
+struct HopperLimits {
+  int64_t multiprocessors, shared_bytes;
+};
 
+struct HopperConfig {
   // Slabs of the source under their taps, which lie `stride` bytes apart, times some of the
   // partner.
   struct Product {
@@ -32,6 +35,7 @@ struct HopperConfig {
   bool from_y = false;  // Whether the source is the convolution's y.
   bool writes = false;
   std::vector<HopperAxis> axes;
+  int64_t sample_pixels = 1;  // Of the target, before any joining.
   int64_t source_slab = 0, source_block = 0, target_block = 0;
   int64_t writers = 0, write_columns = 32;
   int64_t gatherers = 0;
@@ -39,8 +43,10 @@ struct HopperConfig {
   int64_t stages = 0;
 
   bool gathers() const { return problem.op == Op::kWgrad || problem.op == Op::kBackward; }
-  // Whether the feeder passes over dy, and whether it then makes it dz.
-  bool prepares() const { return rewrites() || problem.bias_grad; }
+  // Whether the feeder passes over what it loaded, and whether it then makes dy dz.
+  bool prepares() const { return rewrites() || problem.sums_bias() || !problem.prologue.empty(); }
+  bool prologue_of_source() const { return from_y == (problem.prologue_of == kY); }
+  int64_t prepared_bytes() const;
   bool rewrites() const { return problem.op == Op::kBackward && problem.has_activation(); }
   bool dy_is_source() const { return from_y != problem.transposed; }
 
@@ -92,15 +98,16 @@ struct HopperConfig {
   std::vector<Tap> taps() const;
   std::vector<Product> single_slabs() const;
   int64_t registers_at_launch() const;
+  int64_t operand_registers() const;
   int64_t source_box_bytes() const;
   int64_t partner_box_bytes() const;
   int64_t partner_at() const;
-  int64_t saved_at() const;
+  int64_t saved_boxes_at() const;
   int64_t weight_bytes() const;
   int64_t channel_value_bytes() const;
 };
 
 // Most promising first. Empty if none fits.
-std::vector<HopperConfig> hopper_configs(const Problem& problem, int64_t multiprocessors);
+std::vector<HopperConfig> hopper_configs(const Problem& problem, HopperLimits limits);
 
 }  // namespace jcc

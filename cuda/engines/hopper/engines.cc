@@ -1,19 +1,18 @@
 // Our tensor-core kernels for Hopper, as engines.
 #include "engines/composed/separate_backward.h"
 #include "engines/hopper/config.h"
-#include "engines/passes/pointwise.h"
-#include "tuner/plans.h"
+#include "engines/passes/helpers.h"
+#include "engines/plan.h"
+#include "steps/source.h"
 
 namespace jcc {
 namespace {
 
-// Below this, a layer that cuDNN suits is not worth compiling for.
-constexpr int64_t kLeastPixels = 1 << 15;
-
 // As in hopper_tiles.cuh.
 struct Tensors {
   CUtensorMap source, partner, saved, dz;
-  CUdeviceptr weights, bias, target, preactivation, sums;
+  CUdeviceptr weights, target, kept, sums;
+  Addresses operands;
 };
 
 CUtensorMap tensor_map(const TensorView& view, const Problem& problem, CUdeviceptr address) {
@@ -61,18 +60,21 @@ class HopperEngine : public Engine {
     const Problem& p = c.problem;
     // In a backward call kY is dy, whichever side of the convolution that is.
     Role source = c.dy_is_source() ? kY : kX, other = c.dy_is_source() ? kX : kY;
-    CUdeviceptr dw = b[p.op == Op::kBackward ? kDw : kW], partials = b[kWorkspace] + dz_bytes_;
+    Role dw = p.op == Op::kBackward ? kDw : kW, dbias = gradient_of(0);
+    CUdeviceptr partials = b[kWorkspace] + dz_bytes_;
     Tensors tensors{tensor_map(c.view(true), p, b[source])};
     if (c.gathers()) tensors.partner = tensor_map(c.view(false), p, b[other]);
     if (c.rewrites()) tensors.saved = tensor_map(c.view(c.dy_is_source()), p, b[kSaved]);
     if (dz_bytes_) tensors.dz = tensor_map(c.view(false), p, b[kWorkspace]);
     tensors.weights = b[kW];
-    tensors.bias = b[kBias];
+    tensors.operands = addresses_from(kOperand, b);
     tensors.target = b[p.op == Op::kBackward ? kDx : other];
-    tensors.preactivation = b[kZ];
-    tensors.sums = width_ ? partials : dw;
+    tensors.kept = b[kSaved];
+    tensors.sums = width_ ? partials : b[dw];
     kernel_.launch(stream, workers_ * c.variants(), c.threads(), tensors);
-    if (width_) sums_.run(stream, partials, 1, workers_, width_, weights_, dw, b[kDbias]);
+    if (width_)
+      sums_.run(stream, partials, 1, workers_, width_, weights_, {b[dw], p.type(dw)},
+                {b[dbias], p.type(dbias)});
     if (input_gradient_) run_input_gradient(*input_gradient_, stream, b, dz_bytes_);
   }
 
@@ -96,15 +98,11 @@ class HopperEngine : public Engine {
   const Plan* input_gradient_ = nullptr;
 };
 
-// The lowering leaves w as JAX stores it where it expects our kernels to win.
-template <bool kExpectedToWin>
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
-  if (device.architecture != 90 || problem.taps_major != kExpectedToWin) return {};
-  int64_t pixels = std::max(problem.operand(kX).elements() / problem.operand(kX).shape.back(),
-                            problem.operand(kY).elements() / problem.operand(kY).shape.back());
-  if (!kExpectedToWin && problem.op != Op::kBackward && pixels < kLeastPixels) return {};
+  if (device.architecture != 90) return {};  // No other runs the code of sm_90a.
   std::vector<Candidate> list;
-  for (const HopperConfig& config : hopper_configs(problem, device.multiprocessors)) {
+  for (const HopperConfig& config :
+       hopper_configs(problem, {device.multiprocessors, device.shared_bytes})) {
     list.push_back({config.name(), Tier::kTimed, [&device, problem, config] {
                       return std::make_unique<HopperEngine>(device, problem, config);
                     }});
@@ -114,7 +112,6 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
 
 }  // namespace
 
-const Family kHopperFamily = {"hopper", candidates<true>, nullptr};
-const Family kWideHopperFamily = {"hopper", candidates<false>, nullptr};
+const Family kHopperFamily = {"hopper", candidates, nullptr};
 
 }  // namespace jcc

@@ -1,9 +1,9 @@
-// The feeder of hopper.cu: keeps the stages loaded, forms dz in them, and sums it for the bias.
+// The feeder of hopper.cu: keeps the stages loaded, and applies a prologue in them, or forms dz
+// and sums it for the bias.
 #pragma once
 
 #include "hopper_tiles.cuh"
 
-constexpr bool REWRITES = PREPARES && Activation::SAVES;
 // Without writers, dgrad comes afterwards and needs dz in memory.
 constexpr bool STORES_DZ = REWRITES && !DY_IS_SOURCE;
 constexpr int DY_AT = DY_IS_SOURCE ? 0 : PARTNER_AT;
@@ -40,7 +40,8 @@ void load_tile(const Tensors& tensors, const Share& share, int tile) {
   arrive_expecting(stage.landed, LOADED_BYTES);
   for_each_box<true>(share, place, loader(tensors.source, 0));
   if (GATHERERS > 0) for_each_box<false>(share, place, loader(tensors.partner, 0));
-  if (REWRITES) for_each_box<DY_IS_SOURCE>(share, place, loader(tensors.saved, SAVED_AT - DY_AT));
+  if (REWRITES)
+    for_each_box<DY_IS_SOURCE>(share, place, loader(tensors.saved, SAVED_BOXES_AT - DY_AT));
 }
 
 // A thread keeps to one vector of each slab's channels, and takes every LINES-th line of dy's
@@ -118,7 +119,7 @@ class Gradient {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       dy[i] = *place(DY_AT, i);
-      if (REWRITES) saved[i] = *place(SAVED_AT, i);
+      if (REWRITES) saved[i] = *place(SAVED_BOXES_AT, i);
     }
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
@@ -126,13 +127,39 @@ class Gradient {
       float dz[VECTOR];
 #pragma unroll
       for (int j = 0; j < VECTOR; ++j) {
-        dz[j] = Activation::gradient(Element::get(dy[i].word, j), Element::get(saved[i].word, j));
+        dz[j] = Steps<1>{}.gradient(0, Element::get(dy[i].word, j), Element::get(saved[i].word, j));
         if (counted) sums_[box % SLABS][j] += dz[j];
       }
       if (REWRITES) store<VECTOR>(reinterpret_cast<Element*>(place(DY_AT, i)), dz);
     }
   }
 };
+
+// Every element is treated alike, so the boxes' layout does not matter. Padding stays zero.
+void apply_prologue(int stage) {
+  constexpr int FIRST = PROLOGUE_OF_SOURCE ? 0 : PARTNER_AT,
+                END = PROLOGUE_OF_SOURCE ? PARTNER_AT : SAVED_BOXES_AT;
+  constexpr int PITCH = 128 * 16, AT_ONCE = 4;
+#pragma unroll 1
+  for (int at = FIRST + threadIdx.x * 16; at < END; at += AT_ONCE * PITCH) {
+    Words<16> raw[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      if (at + i * PITCH < END) raw[i] = *shared<Words<16>>(stage + at + i * PITCH);
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      if (at + i * PITCH >= END) continue;
+      float values[VECTOR];
+#pragma unroll
+      for (int j = 0; j < VECTOR; ++j) {
+        values[j] = through_prologue(Element::get(raw[i].word, j));
+        if constexpr (sizeof(Element) == 4) values[j] = round_to_tf32(values[j]);
+      }
+      store<VECTOR>(shared<Element>(stage + at + i * PITCH), values);
+    }
+  }
+}
 
 void reload(const Tensors& tensors, const Share& share, int done) {
   if (done < 0 || done + STAGES >= share.tiles) return;
@@ -150,7 +177,8 @@ void feed(const Tensors& tensors, const Share& share) {
     for (int i = 0; i < share.tiles; ++i) {
       Stage stage(i);
       wait(stage.landed, stage.parity);
-      if (REWRITES || keeps) gradient.form(stage.start);
+      if constexpr (Prologue::COUNT > 0) apply_prologue(stage.start);
+      if (REWRITES || (BIAS_GRAD && keeps)) gradient.form(stage.start);
       publish_shared();
       sync_first_warpgroup();
       if (threadIdx.x == 0) {

@@ -66,10 +66,11 @@ void write_weights(Element* dw, const Share& share, const float* sums) {
 template <int PRODUCT, int END>
 void write_products(void* to, int64 row, const Share& share, const float* sums) {
   const float* own = sums + PRODUCTS[PRODUCT][FIRST_SUM];
-  if constexpr (COPIES > 1) {
+  if constexpr (COPIES > 1 && !WIDE_DW) {
     write_weights<PRODUCT>(static_cast<Element*>(to) + row * WEIGHTS, share, own);
   } else {
-    write_partial_sums<PRODUCT>(static_cast<float*>(to) + row * SUMS_WIDTH, share, own);
+    write_partial_sums<PRODUCT>(static_cast<float*>(to) + row * (COPIES > 1 ? WEIGHTS : SUMS_WIDTH),
+                                share, own);
   }
   if constexpr (PRODUCT + 1 < END) write_products<PRODUCT + 1, END>(to, row, share, sums);
 }

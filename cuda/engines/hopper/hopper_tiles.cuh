@@ -4,14 +4,15 @@
 // has a box for each phase of its positions, so that within a box all strides are 1.
 #pragma once
 
-#include "activations.cuh"
 #include "hopper_intrinsics.cuh"
+#include "steps.cuh"
 
 struct Tensors {
   TensorMap source, partner, saved, dz;
-  const Element *weights, *bias;
-  Element *target, *preactivation;
+  const Element* weights;
+  Result *target, *kept;
   void* sums;  // A row of partial sums for each worker, or dw itself if there are copies.
+  Addresses operands;
 };
 
 constexpr int VECTOR = 16 / sizeof(Element);

@@ -38,8 +38,8 @@ void stage_weights(const Tensors& tensors, const Share& share) {
     store<VECTOR>(shared<Element>(WEIGHTS_AT + i * 16), values);
   }
   for (int i = threadIdx.x; BIAS && i < TARGET_BLOCK; i += THREADS) {
-    load<1>(tensors.bias + share.group * TARGET_CHANNELS + share.target + i,
-            share.target + i < TARGET_CHANNELS, shared<float>(CHANNEL_VALUES_AT) + i);
+    load_bias<1>(tensors.operands, share.group * TARGET_CHANNELS + share.target + i,
+                 share.target + i < TARGET_CHANNELS, shared<float>(CHANNEL_VALUES_AT) + i);
   }
   publish_shared();
 }
@@ -51,6 +51,7 @@ struct Unit {
   Strip strip;
   int phase, first_column;
   float sums[WRITE_COLUMNS / 2];
+  Steps<VECTOR> steps[2][VECTORS];
 
   explicit Unit(unsigned i)
       : strip(i / PASSES / PHASES),
@@ -90,7 +91,10 @@ struct Unit {
     pin(sums);
   }
 
-  void write(const Tensors& tensors, const Share& share, const Place& place) const {
+  // Calls visit(half, vector, position, whether it is in the tensor) for each of a thread's
+  // vectors.
+  template <typename Visit>
+  void for_each_vector(const Share& share, const Place& place, Visit visit) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       int eight = threadIdx.x % 128 / 32 * 2 + half, column = threadIdx.x % 32 / 4;
@@ -104,23 +108,45 @@ struct Unit {
         inside &= at < TARGET_SIZE[axis];
         pixel = pixel * TARGET_SIZE[axis] + at;
       }
-      unsigned first = (pixel * GROUPS + share.group) * TARGET_CHANNELS + share.target + channel(0);
+      constexpr int WIDTH = GROUPS * TARGET_CHANNELS;
+      int first = share.group * TARGET_CHANNELS + share.target + channel(0);
+      unsigned element = pixel * WIDTH + first, sample_start = pixel / SAMPLE_PIXELS * WIDTH;
 #pragma unroll
       for (int vector = 0; vector < VECTORS; ++vector) {
-        float z[VECTOR], y[VECTOR];
-#pragma unroll
-        for (int i = 0; i < VECTOR; ++i) {
-          z[i] = sums[sum_index(vector, half, i)];
-          y[i] = GATHERERS > 0 ? z[i] : Activation::apply(z[i]);
-        }
         bool real =
             TARGET_CHANNELS % TARGET_BLOCK == 0 || share.target + channel(vector) < TARGET_CHANNELS;
-        if (!inside || !real) continue;
-        store<VECTOR>(tensors.target + first + vector * 4 * VECTOR, y);
-        if (KEEPS_PREACTIVATION)
-          store<VECTOR>(tensors.preactivation + first + vector * 4 * VECTOR, z);
+        int later = vector * 4 * VECTOR;
+        visit(half, vector, Position{int64(element) + later, sample_start, first + later},
+              inside && real);
       }
     }
+  }
+
+  // Full operands come from memory while the products run.
+  void request_operands(const Tensors& tensors, const Share& share, const Place& place) {
+    for_each_vector(share, place, [&](int half, int vector, Position at, bool wanted) {
+      steps[half][vector].load<FULL>(tensors.operands, at, wanted);
+      steps[half][vector].for_each_full_word([](unsigned& word) {
+        float held[1] = {__uint_as_float(word)};
+        pin(held);
+        word = __float_as_uint(held[0]);
+      });
+    });
+  }
+
+  void write(const Tensors& tensors, const Share& share, const Place& place) {
+    for_each_vector(share, place, [&](int half, int vector, Position at, bool wanted) {
+      float z[VECTOR];
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) z[i] = sums[sum_index(vector, half, i)];
+      if constexpr (GATHERERS > 0) {
+        if (wanted) store<VECTOR>(tensors.target + at.element, z);
+      } else {
+        steps[half][vector].load<CHANNEL | SAMPLE>(tensors.operands, at, wanted);
+        store_through<BIAS>(steps[half][vector], z, tensors.target + at.element,
+                            tensors.kept + at.element, wanted);
+      }
+    });
   }
 };
 
@@ -133,6 +159,7 @@ void write(const Tensors& tensors, const Share& share, int next) {
 #pragma unroll 1
     for (; next < Unit::COUNT; next += WRITERS) {
       Unit unit(next);
+      unit.request_operands(tensors, share, share.place(i));
       unit.convolve(stage.start);
       if (next + WRITERS >= Unit::COUNT) stage.release();
       unit.write(tensors, share, share.place(i));

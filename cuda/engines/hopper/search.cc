@@ -14,6 +14,14 @@ constexpr int64_t kMaxUnrolled = 160;  // Products in a job's loop, to bound the
 
 // Bytes a clock for each multiprocessor.
 constexpr double kSharedRate = 128, kL2Rate = 30, kMemoryRate = 13;
+// Clocks.
+constexpr double kGatherSetUp = 200, kUnitSetUp = 200, kWriterTurn = 100, kFeederTurn = 300;
+constexpr double kActivatedColumn = 7, kPlainColumn = 2;
+constexpr double kFeederPassBytes = 2048, kRewritingPass = 110, kSummingPass = 50;
+// The jobs' times overlap, but not perfectly: they add as a norm of this order.
+constexpr double kOverlapOrder = 4;
+// By the stages that are left for loading.
+constexpr double kOneStagePenalty = 1.1, kTwoStagesPenalty = 1.03;
 
 struct Ranked {
   double clocks;
@@ -37,33 +45,40 @@ double clocks(const HopperConfig& c, const HopperConfig::Shares& shares, int64_t
       gathering += c.tile_pixels() / 16 * product_clocks(product.columns);
       reading += c.tile_pixels() / 16 * reading_clocks(product.columns);
     }
-    longest_share = std::max(longest_share, gathering - before + 200);
+    longest_share = std::max(longest_share, gathering - before + kGatherSetUp);
   }
-  double stored =
-      strips * c.phases() * 64 * c.write_columns * p.item_size() * (1 + p.keep_preactivation);
-  double prepared = c.prepares() * c.dy_bytes();
-  double epilogue = 200 + c.write_columns * (p.has_activation() && !c.gathers() ? 7 : 2);
+  int64_t results = p.forward() ? p.output_ports.size() : 1;
+  double value_bytes = size_of(p.values().dtype) * results + p.full_operand_bytes();
+  double stored = strips * c.phases() * 64 * c.write_columns * value_bytes;
+  double prepared = c.prepared_bytes();
+  bool rewrites = c.rewrites() || !p.prologue.empty();
+  double epilogue =
+      kUnitSetUp +
+      c.write_columns * (p.has_activation() && !c.gathers() ? kActivatedColumn : kPlainColumn);
   int64_t workers = c.workers(multiprocessors);
   double rounds = ceil_div(p.copies > 1 ? p.copies : c.tiles(), workers) *
                   (p.copies > 1 ? c.tiles() / p.copies : 1);
-  double moved = (p.bytes(kX) + p.bytes(kY)) * (p.op == Op::kBackward ? 2 : 1);
+  double moved = (p.bytes(kX) + p.bytes(kY)) * (p.op == Op::kBackward ? 2 : 1) +
+                 p.values().elements() * p.full_operand_bytes();
 
-  // These overlap, but not perfectly.
   double total = 0;
   for (double busy : {
            writing + gathering,
-           reading + (c.loaded_bytes() + stored + prepared * (c.rewrites() ? 3 : 1)) / kSharedRate,
+           reading + (c.loaded_bytes() + stored + prepared * (rewrites ? 3 : 1)) / kSharedRate,
            (c.loaded_bytes() + stored) / kL2Rate,
            moved / multiprocessors / rounds / kMemoryRate,
-           c.prepares() ? 300 + prepared / 2048 * (c.rewrites() ? 110 : 50) : 0,
-           c.writes ? (writing + strips * c.phases() * epilogue + 100) / c.writers : 0,
+           c.prepares() ? kFeederTurn + prepared / kFeederPassBytes *
+                                            (rewrites ? kRewritingPass : kSummingPass)
+                        : 0,
+           c.writes ? (writing + strips * c.phases() * epilogue + kWriterTurn) / c.writers : 0,
            longest_share,
        }) {
-    total += std::pow(busy, 4);
+    total += std::pow(busy, kOverlapOrder);
   }
-  double per_tile = std::pow(total, 0.25) * (c.stages - c.prepares() < 2   ? 1.1
-                                             : c.stages - c.prepares() < 3 ? 1.03
-                                                                           : 1);
+  int64_t loading = c.stages - c.prepares();
+  double per_tile = std::pow(total, 1 / kOverlapOrder) * (loading < 2   ? kOneStagePenalty
+                                                          : loading < 3 ? kTwoStagesPenalty
+                                                                        : 1);
   double partials = 2.0 * workers * c.partial_width() * sizeof(float) / multiprocessors / kL2Rate;
   return (rounds + 1) * per_tile + partials;
 }
@@ -119,13 +134,13 @@ std::vector<std::array<int64_t, 3>> tile_shapes(const HopperConfig& c) {
 
 class Search {
  public:
-  explicit Search(int64_t multiprocessors) : multiprocessors_(multiprocessors) {}
+  explicit Search(HopperLimits limits) : limits_(limits) {}
 
   // The best of each tiling.
   std::vector<Ranked> found;
 
   void try_tiles(HopperConfig c) {
-    bool counts = c.problem.bias_grad && c.dy_is_source();
+    bool counts = c.problem.sums_bias() && c.dy_is_source();
     for (const auto& shape : tile_shapes(c)) {
       c.axes.clear();
       for (int i = 0; i < 3; ++i)
@@ -144,7 +159,8 @@ class Search {
 
  private:
   int64_t most_variants(const Problem& p) const {
-    return p.copies > 1 ? multiprocessors_ : std::min(multiprocessors_, kMaxBlocks * p.groups);
+    return p.copies > 1 ? limits_.multiprocessors
+                        : std::min(limits_.multiprocessors, kMaxBlocks * p.groups);
   }
 
   void try_blocks(HopperConfig c) {
@@ -157,7 +173,7 @@ class Search {
       for (int64_t source : c.writes ? whole : block_widths(c.source_channels(), c.source_slab)) {
         for (int64_t target : block_widths(c.target_channels(), 32)) {
           c.source_block = source, c.target_block = target;
-          for (c.stages = kMaxStages; c.stages >= 2 && c.shared_bytes() > c.kSharedBytes;)
+          for (c.stages = kMaxStages; c.stages >= 2 && c.shared_bytes() > limits_.shared_bytes;)
             --c.stages;
           if (c.stages >= 2 && c.variants() <= most_variants(c.problem)) try_jobs(c);
         }
@@ -182,7 +198,7 @@ class Search {
           for (int64_t columns : {128, 96, 64, 32}) {
             c.write_columns = columns;
             if (c.target_block % columns || !c.registers(shares)) continue;
-            double cost = clocks(c, shares, multiprocessors_);
+            double cost = clocks(c, shares, limits_.multiprocessors);
             if (!best || cost < best->clocks) best = Ranked{cost, c};
             if (!c.writes) break;
           }
@@ -192,12 +208,13 @@ class Search {
     if (best) found.push_back(*best);
   }
 
-  int64_t multiprocessors_;
+  HopperLimits limits_;
 };
 
 bool within_limits(const Problem& p) {
   bool gathers = p.op == Op::kWgrad || p.op == Op::kBackward;
-  if (!p.kernels || p.op == Op::kBiasGrad || p.recompute || p.alignment < 16) return false;
+  if (!p.offers("hopper") || p.op == Op::kBiasGrad || p.recomputes() || p.alignment < 16)
+    return false;
   // TF32 products cannot sum over lines.
   if (p.item_size() != 2 && (p.dtype != Dtype::kFloat32 || !p.tf32 || gathers)) return false;
   // A product sums over 32 bytes of channels, which must not reach into the next group's.
@@ -210,12 +227,15 @@ bool within_limits(const Problem& p) {
 }
 
 std::vector<HopperConfig> best_of(const Problem& problem, bool writes, std::vector<bool> directions,
-                                  size_t count, int64_t multiprocessors) {
-  Search search(multiprocessors);
+                                  size_t count, HopperLimits limits) {
+  Search search(limits);
   std::optional<Problem> joined = with_axes_joined(problem);
+  int64_t sample_pixels =
+      problem.values().elements() / problem.values().shape.back() / problem.batch;
   for (bool from_y : directions) {
-    if (joined) search.try_tiles({*joined, from_y, writes});
-    if (!joined || problem.taps() > 1) search.try_tiles({problem, from_y, writes});
+    if (joined) search.try_tiles({*joined, from_y, writes, {}, sample_pixels});
+    if (!joined || problem.taps() > 1)
+      search.try_tiles({problem, from_y, writes, {}, sample_pixels});
   }
   std::vector<Ranked>& found = search.found;
   std::stable_sort(found.begin(), found.end(),
@@ -228,24 +248,24 @@ std::vector<HopperConfig> best_of(const Problem& problem, bool writes, std::vect
 }  // namespace
 
 // The model is good enough that timing a few finds the best. Wide layers get a single try.
-std::vector<HopperConfig> hopper_configs(const Problem& p, int64_t multiprocessors) {
+std::vector<HopperConfig> hopper_configs(const Problem& p, HopperLimits limits) {
   if (!within_limits(p)) return {};
-  size_t count = p.taps_major ? 2 : 1;
-  if (p.op == Op::kWgrad) return best_of(p, false, {false, true}, 1, multiprocessors);
+  bool favoured = p.favours("hopper");
+  size_t count = favoured ? 2 : 1;
+  if (p.op == Op::kWgrad) return best_of(p, false, {false, true}, 1, limits);
   if (p.op != Op::kBackward) {
-    std::vector<HopperConfig> configs =
-        best_of(p, true, {p.op == Op::kDgrad}, count, multiprocessors);
+    std::vector<HopperConfig> configs = best_of(p, true, {p.op == Op::kDgrad}, count, limits);
     // The model always favours more writers, but the last of them can get in the others' way.
-    if (p.taps_major && !configs.empty() && configs[0].writers > 2)
+    if (favoured && !configs.empty() && configs[0].writers > 2)
       --configs.emplace_back(configs[0]).writers;
     return configs;
   }
   std::vector<HopperConfig> configs;
-  if (p.taps_major) configs = best_of(p, true, {!p.transposed}, count, multiprocessors);
+  if (favoured) configs = best_of(p, true, {!p.transposed}, count, limits);
   // Without the weights there is room for more: wgrad forms dz, and dgrad follows.
   bool strided_dy = p.transposed && p.strided();
-  if ((p.has_activation() || p.bias_grad) && !strided_dy) {
-    for (const HopperConfig& config : best_of(p, false, {p.transposed}, 1, multiprocessors))
+  if ((p.has_activation() || p.sums_bias()) && !strided_dy) {
+    for (const HopperConfig& config : best_of(p, false, {p.transposed}, 1, limits))
       configs.push_back(config);
   }
   return configs;

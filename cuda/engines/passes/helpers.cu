@@ -1,12 +1,21 @@
 // Small kernels that finish or prepare another's work. Constants: THREADS, TILE.
 #include "elements.cuh"
 
+void store_total(void* totals, bool wide, int64 at, Real total) {
+  if (wide) {
+    static_cast<Real*>(totals)[at] = total;
+  } else {
+    store_one(static_cast<Element*>(totals) + at, total);
+  }
+}
+
 // Column sums of (rows, width) matrices, in an order that depends only on the shape. A block takes
 // `columns` of them, which divides THREADS.
 extern "C" __global__ __launch_bounds__(THREADS) void sum_partials(const Real* partials, int rows,
                                                                    int width, int columns,
-                                                                   int split, Element* head,
-                                                                   Element* tail) {
+                                                                   int split, void* head,
+                                                                   int wide_head, void* tail,
+                                                                   int wide_tail) {
   int slots = THREADS / columns, column_blocks = (width + columns - 1) / columns;
   int64 matrix = blockIdx.x / column_blocks;
   int column = blockIdx.x % column_blocks * columns + threadIdx.x % columns;
@@ -29,7 +38,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void sum_partials(const Real* p
   if (threadIdx.x >= columns || column >= width) return;
 #pragma unroll 8
   for (int slot = 1; slot < slots; ++slot) total += shared[slot * columns + threadIdx.x];
-  store_one(column < split ? head + matrix * split + column : tail + (column - split), total);
+  if (column < split) {
+    store_total(head, wide_head, matrix * split + column, total);
+  } else {
+    store_total(tail, wide_tail, column - split, total);
+  }
 }
 
 // Each (rows, columns) matrix to (columns, rows). A block moves one tile.

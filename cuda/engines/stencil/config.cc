@@ -5,6 +5,8 @@
 #include <numeric>
 #include <optional>
 
+#include "steps/source.h"
+
 namespace jcc {
 namespace {
 
@@ -15,30 +17,8 @@ constexpr double kMaxRegisters = 220;
 // These bound the unrolled code, and so the time to compile it.
 constexpr int64_t kMaxSpan = 160;
 constexpr double kMaxProducts = 1800;
-// Threads that fill a large GPU.
-constexpr double kFullGrid = 50000;
-
-double words(const StencilConfig& c, int64_t vector) {
-  int64_t piece = std::min(vector & -vector, 16 / c.problem.item_size());
-  return vector / piece * ceil_div(piece * c.problem.item_size(), 4);
-}
-
-double load_instructions(const StencilConfig& c, int64_t vector) {
-  return vector / std::min(vector & -vector, 16 / c.problem.item_size());
-}
-
-int64_t source_vector(const StencilConfig& c) { return c.transposed ? c.y_vector : c.x_vector; }
-int64_t target_vector(const StencilConfig& c) { return c.transposed ? c.x_vector : c.y_vector; }
-bool is_backward(const StencilConfig& c) { return c.problem.op == Op::kBackward; }
-
-int source_tensors(const StencilConfig& c) {
-  return is_backward(c) && c.problem.has_activation() && !c.problem.recompute ? 2 : 1;
-}
-
-double products_per_pass(const StencilConfig& c) {
-  return (c.rolled ? 1 : c.axes[1].meetings()) * c.axes[2].meetings() * c.pairs() *
-         (c.writes() + c.gathers());
-}
+// Of a block with twice or half the threads, beside the share of its warps that idles.
+constexpr double kSizePenalty = 0.25;
 
 // Lanes are the threads of a block that lie side by side in the channels.
 void choose_block(StencilConfig& c) {
@@ -51,7 +31,7 @@ void choose_block(StencilConfig& c) {
   auto badness = [&](int64_t slots) {
     double threads = c.lanes * slots;
     return ceil_div(threads, 32) * 32 / threads +
-           0.25 * std::abs(std::log2(threads / kBlockThreads));
+           kSizePenalty * std::abs(std::log2(threads / kBlockThreads));
   };
   c.slots = 1;
   for (int64_t slots = 2; c.lanes * slots <= 2 * kBlockThreads; ++slots) {
@@ -73,15 +53,15 @@ bool feasible(const StencilConfig& c) {
   if (w.span() > kMaxSpan || (!c.rolled && h.span() > kMaxSpan / 4) || c.tiles() >> 31)
     return false;
   if (c.ahead > 0 && (c.rolled || h.span() <= c.ahead)) return false;
-  if (is_backward(c)) {
-    if (c.problem.recompute && w.spacing != w.dilation) return false;
+  if (c.backward()) {
+    if (c.problem.recomputes() && w.spacing != w.dilation) return false;
     if (c.passes() > 1 || (c.reduces() && c.vectors() > c.lanes)) return false;
-    if (c.problem.bias_grad &&
+    if (c.problem.sums_bias() &&
         std::min({d.counting_tap(), h.counting_tap(), w.counting_tap()}) < 0) {
       return false;
     }
   }
-  return products_per_pass(c) <= kMaxProducts && c.registers() <= kMaxRegisters;
+  return c.products_per_pass() <= kMaxProducts && c.registers() <= kMaxRegisters;
 }
 
 // The kernel recomputes along one unstrided row only.
@@ -106,30 +86,9 @@ std::optional<StencilConfig> channel_layout(const Problem& p, int64_t vector) {
   }
   // wgrad may read either side with the halo, and the thin one costs less.
   c.transposed = p.op == Op::kWgrad ? c.y_thin : p.op != Op::kFprop;
+  if (!p.prologue.empty()) c.transposed = p.prologue_of == kY;  // Only the source has a prologue.
   choose_block(c);
   return c;
-}
-
-// The estimate is rough, so configurations unlike those before them are moved up.
-std::vector<StencilConfig> varied_best(std::vector<StencilConfig> all, size_t count) {
-  std::vector<StencilConfig> chosen;
-  auto penalised = [&](const StencilConfig& c) {
-    double cost = c.cost();
-    for (const StencilConfig& other : chosen) {
-      if (int(other.registers() / 40) == int(c.registers() / 40)) cost *= 1.05;
-      if (other.pairs() != c.pairs() || other.rolled != c.rolled) continue;
-      cost *= 1.04 * (other.axes[1].tile == c.axes[1].tile ? 1.02 : 1) *
-              (other.axes[2].tile == c.axes[2].tile ? 1.02 : 1);
-    }
-    return cost;
-  };
-  while (!all.empty() && chosen.size() < count) {
-    auto best = std::min_element(all.begin(), all.end(),
-                                 [&](auto& a, auto& b) { return penalised(a) < penalised(b); });
-    chosen.push_back(*best);
-    all.erase(best);
-  }
-  return chosen;
 }
 
 }  // namespace
@@ -177,61 +136,11 @@ int64_t StencilConfig::variants() const {
 
 int64_t StencilConfig::partial_width() const {
   if (!gathers()) return 0;
-  return problem.operand(kW).elements() + (problem.bias_grad ? problem.features : 0);
+  return problem.operand(kW).elements() + (problem.sums_bias() ? problem.features : 0);
 }
 
-double StencilConfig::registers() const {
-  const auto& [d, h, w] = axes;
-  bool streams = gathers() || (passes() == 1 && !(reduces() && vectors() > lanes));
-  double open_rows =
-      std::min(h.tile, ceil_div((h.window - 1) * h.dilation + 1, h.spacing * h.step));
-  double weights = (rolled ? 1 : h.window) * w.window * pairs();
-  double row = w.tile * target_vector(*this);
-  double count =
-      24 + (ahead + 1) * w.loads() * words(*this, source_vector(*this)) * source_tensors(*this);
-  if (problem.item_size() == 2) count += 0.5 * w.loads() * source_vector(*this);
-  if (writes()) count += weights + (streams ? open_rows : h.tile) * row;
-  if (gathers()) count += weights + open_rows * row;
-  if (problem.recompute) count += 2 * w.window * target_vector(*this);
-  return count;
-}
-
-// In issue slots for the whole problem, beside the time that the bytes take at about 100 a slot.
-double StencilConfig::cost() const {
-  const auto& [d, h, w] = axes;
-  double convert = problem.item_size() == 2;
-  auto fetch = [&](int64_t vector) {
-    return load_instructions(*this, vector) * 2.5 + words(*this, vector) * 0.5 + convert * vector;
-  };
-  double members = h.tile * w.tile, sources = (rolled ? 1 : h.loads()) * w.loads();
-  double activation = problem.has_activation() ? 6 : 0;
-  double pass =
-      12 + products_per_pass(*this) + sources * source_tensors(*this) * fetch(source_vector(*this));
-  if (is_backward(*this)) {
-    pass += sources * source_vector(*this) * (activation + (problem.recompute ? w.window : 0));
-  }
-  if (gathers()) pass += members * fetch(target_vector(*this)) + 25;
-  if (writes() && passes() > 1) pass += (rolled ? 1 : h.window) * w.window * fetch(pairs());
-  double tile = 25 + pass * passes() / (d.upsample * (rolled ? h.upsample : 1));
-  if (reduces()) {
-    tile += members * target_vector(*this) * 4 + h.tile * (10 + activation + 2 * std::log2(lanes));
-  } else if (writes()) {
-    tile += members * (3 + target_vector(*this) * (is_backward(*this) ? 0.5 : activation + 0.5));
-  }
-  double lanes_run = ceil_div(vectors(), lanes) * lanes;
-  double compute = tile * tiles() * lanes_run;
-  double memory = 10.0 * (problem.bytes(kX) + problem.bytes(kY)) * (is_backward(*this) ? 2 : 1);
-
-  // Memory goes at full speed only with some 128 bytes in flight for each of 512 threads.
-  double resident = std::min(65536 / registers(), 1536.0);
-  double in_flight = resident * (ahead + 1) * w.loads() * source_tensors(*this) *
-                     source_vector(*this) * problem.item_size();
-  memory *= 1 + 12000 / in_flight + 0.03 * sources / members;
-  compute *= 1 + 80 / resident + std::max(0.0, pass - 1200) / 6000;
-  double threads = double(tiles()) * lanes_run * (gathers() ? passes() : 1);
-  // Neighbouring threads share a row's halo through L1, so tall tiles do better than wide ones.
-  double shape = h.tile > 1 && h.window > 1 ? 1 + 0.02 * std::min<int64_t>(w.tile, 6) : 1.08;
-  return std::hypot(compute, memory) * shape * std::max(1.0, kFullGrid / threads);
+double StencilConfig::products_per_pass() const {
+  return (rolled ? 1 : axes[1].meetings()) * axes[2].meetings() * pairs() * (writes() + gathers());
 }
 
 std::string StencilConfig::name() const {
@@ -242,7 +151,7 @@ std::string StencilConfig::name() const {
 }
 
 KernelSource StencilConfig::source() const {
-  KernelSource text("stencil.cu", problem.dtype, problem.activation);
+  KernelSource text = source_with_steps("stencil.cu", problem);
   for (int i = 0; i < 3; ++i) {
     const StencilAxis& a = axes[i];
     const std::pair<const char*, int64_t> fields[] = {
@@ -252,10 +161,7 @@ KernelSource StencilConfig::source() const {
     for (auto [field, value] : fields) text.constant("DHW"[i] + std::string("_") + field, value);
   }
   int64_t counting_tap =
-      problem.bias_grad ? axes[1].counting_tap() * axes[2].window + axes[2].counting_tap() : -1;
-  // Room for more registers than estimated, since a spill costs more than a lost block.
-  int64_t warp_threads = ceil_div(threads(), 32) * 32;
-  int64_t min_blocks = std::clamp<int64_t>(65536 / (warp_threads * (1.1 * registers() + 12)), 1, 8);
+      problem.sums_bias() ? axes[1].counting_tap() * axes[2].window + axes[2].counting_tap() : -1;
   return text.constant("BATCH", problem.batch)
       .constant("CHANNELS", problem.channels)
       .constant("FEATURES", problem.features)
@@ -268,18 +174,19 @@ KernelSource StencilConfig::source() const {
       .constant("SLOTS", slots)
       .constant("ROLLED", rolled)
       .constant("AHEAD", ahead)
-      .constant("MIN_BLOCKS", min_blocks)
+      .constant("MIN_BLOCKS", min_blocks())
       .constant("WRITES", writes())
       .constant("GATHERS", gathers())
-      .constant("HAS_BIAS", problem.bias)
-      .constant("KEEPS_PREACTIVATION", problem.keep_preactivation)
-      .constant("RECOMPUTES", problem.recompute)
+      .constant("HAS_BIAS", problem.starts_from_bias())
+      .constant("LOADS_SAVED", source_tensors() == 2)
+      .constant("RECOMPUTES", problem.recomputes())
       .constant("COUNTING_TAP", counting_tap);
 }
 
 std::vector<StencilConfig> stencil_configs(const Problem& p) {
-  if (!p.kernels || !p.taps_major || p.dtype == Dtype::kFloat64 || p.op == Op::kBiasGrad ||
-      p.transposed || p.copies > 1 || (p.recompute && !can_recompute(p))) {
+  if (!p.offers("stencil") || !p.taps_major || p.dtype == Dtype::kFloat64 ||
+      p.op == Op::kBiasGrad || p.transposed || p.copies > 1 ||
+      (p.recomputes() && !can_recompute(p))) {
     return {};
   }
   std::vector<StencilConfig> all;

@@ -29,6 +29,11 @@ struct StencilConfig {
   int64_t x_vector, y_vector, lanes, slots, ahead;
   std::array<StencilAxis, 3> axes;
 
+  bool backward() const { return problem.op == Op::kBackward; }
+  int source_tensors() const { return backward() && problem.has(kSaved) ? 2 : 1; }
+  int64_t source_vector() const { return transposed ? y_vector : x_vector; }
+  int64_t target_vector() const { return transposed ? x_vector : y_vector; }
+  double products_per_pass() const;
   bool writes() const { return problem.op != Op::kWgrad; }
   bool gathers() const { return problem.op == Op::kWgrad || problem.op == Op::kBackward; }
   bool reduces() const { return writes() && (transposed ? x_thin : y_thin); }
@@ -45,10 +50,14 @@ struct StencilConfig {
   // Estimates that rank the configurations; the tuner times the best few.
   double registers() const;
   double cost() const;
+  int64_t min_blocks() const;  // On a multiprocessor, which bounds the registers.
 
   std::string name() const;
   KernelSource source() const;
 };
+
+// The `count` configurations to time, best first.
+std::vector<StencilConfig> varied_best(std::vector<StencilConfig> all, size_t count);
 
 // Most promising first. Empty unless the problem is depthwise or thin.
 std::vector<StencilConfig> stencil_configs(const Problem& problem);

@@ -1,6 +1,8 @@
 // Our kernels for depthwise and thin convolutions, as engines.
-#include "engines/passes/pointwise.h"
+#include "engines/engine.h"
+#include "engines/passes/helpers.h"
 #include "engines/stencil/config.h"
+#include "steps/source.h"
 
 namespace jcc {
 namespace {
@@ -26,16 +28,25 @@ class StencilEngine : public Engine {
   }
 
   void run(CUstream stream, const Buffers& b) const override {
-    Op op = config_.problem.op;
+    const Problem& p = config_.problem;
+    bool backward = p.op == Op::kBackward;
     Role source = config_.transposed ? kY : kX, other = config_.transposed ? kX : kY;
     // As Tensors in stencil.cu.
-    std::array<CUdeviceptr, 7> tensors = {
-        b[source], b[kSaved], b[other], b[kW], b[kBias], b[op == Op::kBackward ? kDx : other],
-        b[kZ]};
+    struct {
+      CUdeviceptr source, saved, partner, weights, target, kept;
+      Addresses operands;
+    } tensors{b[source],
+              b[kSaved],
+              b[other],
+              b[kW],
+              b[backward ? kDx : other],
+              b[kSaved],
+              addresses_from(kOperand, b)};
     kernel_.launch(stream, blocks_ * config_.variants(), config_.threads(), tensors, b[kWorkspace]);
     if (!width_) return;
-    sums_.run(stream, b[kWorkspace], 1, blocks_, width_, weights_,
-              b[op == Op::kBackward ? kDw : kW], b[kDbias]);
+    Role dw = backward ? kDw : kW, dbias = gradient_of(0);
+    sums_.run(stream, b[kWorkspace], 1, blocks_, width_, weights_, {b[dw], p.type(dw)},
+              {b[dbias], p.type(dbias)});
   }
 
   int64_t workspace() const override { return blocks_ * width_ * sizeof(float); }

@@ -7,26 +7,26 @@
 //   WRITES    target[member] += source * w[tap]          fprop; dgrad if TRANSPOSED
 //   GATHERS   dw[tap]        += source * partner[member] wgrad; the partner lies on the target side
 //
-// The backward does both, with the source dz = activation'(saved) * dy formed as it is loaded.
+// The backward does both, with the source dz formed from dy as it is loaded. So is a prologue.
 #include "stencil_sums.cuh"
 
 constexpr bool BACKWARD = WRITES && GATHERS;
 // A thin target sums over all channels of the source: across lanes, and over groups of lanes.
 constexpr bool REDUCES = WRITES && TARGET_THIN;
-constexpr int GROUP_STEPS = REDUCES ? LANE_GROUPS : 1;
+constexpr int GROUP_ROUNDS = REDUCES ? LANE_GROUPS : 1;
 // Blocks that gather keep to one pass; the others go through them all.
-constexpr int STEPS = GATHERS ? 1 : PASSES * GROUP_STEPS;
-constexpr int BLOCK_GROUPS = LANE_GROUPS / GROUP_STEPS;
+constexpr int ROUNDS = GATHERS ? 1 : PASSES * GROUP_ROUNDS;
+constexpr int BLOCK_GROUPS = LANE_GROUPS / GROUP_ROUNDS;
 constexpr int VARIANTS = BLOCK_GROUPS * (GATHERS ? PASSES : 1);
 constexpr int ROWS = ROLLED ? 1 : H::SPAN;
-constexpr bool LOADS_SAVED = BACKWARD && Activation::SAVES && !RECOMPUTES;
 // Recomputing the pre-activation takes the partner with a halo on both sides.
 constexpr int PARTNER_HALO = RECOMPUTES ? W::WINDOW - 1 : 0;
 constexpr int PARTNER_SPAN = W::TILE + 2 * PARTNER_HALO;
 
 struct Tensors {
-  const Element *source, *saved, *partner, *weights, *bias;
-  Element *target, *preactivation;
+  const Element *source, *saved, *partner, *weights;
+  Result *target, *kept;
+  Addresses operands;
 };
 
 struct Tile {
@@ -39,12 +39,21 @@ struct Tile {
     sample = index / (W::TILES * H::TILES * D::TILES);
   }
 
+  static constexpr int64 ROW_PITCH = int64(H::SPACING) * W::TARGET * TARGET_CHANNELS;
+  static int channel(int vector) { return TARGET_THIN ? 0 : vector * TARGET_VECTOR; }
+  int64 corner(int vector) const {
+    int64 pixel = ((int64(sample) * D::TARGET + d) * H::TARGET + h) * W::TARGET + w;
+    return pixel * TARGET_CHANNELS + channel(vector);
+  }
+
   // The first member of a row of the tile, in a tensor on the target side.
   template <typename T>
   T* locate(T* tensor, int row, int vector) const {
-    int64 pixel = ((int64(sample) * D::TARGET + d) * H::TARGET + h) * W::TARGET + w;
-    return opaque(tensor + pixel * TARGET_CHANNELS + (TARGET_THIN ? 0 : vector * TARGET_VECTOR)) +
-           int64(row) * H::SPACING * W::TARGET * TARGET_CHANNELS;
+    return opaque(tensor + corner(vector)) + row * ROW_PITCH;
+  }
+  Position position(int row, int vector, int64 offset, int later_channels = 0) const {
+    return {corner(vector) + row * ROW_PITCH + offset, int64(sample) * TARGET_CHANNELS,
+            channel(vector) + later_channels};
   }
   bool holds(int row, int member) const {
     return D::holds(d, 0) && H::holds(h, row) && W::holds(w, member);
@@ -126,10 +135,10 @@ struct Thread {
       if (!W::live(slot)) continue;
 #pragma unroll
       for (int i = 0; i < SOURCE_VECTOR; ++i) {
-        float value = loaded.value[slot][i];
-        if constexpr (LOADS_SAVED) value = Activation::gradient(value, loaded.saved[slot][i]);
+        float value = through_prologue(loaded.value[slot][i]);
+        if constexpr (LOADS_SAVED) value = Steps<1>{}.gradient(0, value, loaded.saved[slot][i]);
         if constexpr (RECOMPUTES) {
-          value = Activation::gradient(value, recompute(row_slot, slot, i));
+          value = Steps<1>{}.gradient<HAS_BIAS>(0, value, recompute(row_slot, slot, i));
           if (!W::inside(tile.w, slot)) value = 0;
         }
         source[slot][i] = value;
@@ -166,12 +175,15 @@ struct Thread {
     }
   }
 
-  template <int N>
-  void write(const Tile& tile, int row, int vector, int64 offset, float* z) {
-    if (KEEPS_PREACTIVATION) store<N>(tile.locate(t.preactivation, row, vector) + offset, z);
-#pragma unroll
-    for (int i = 0; i < N; ++i) z[i] = BACKWARD ? z[i] : Activation::apply(z[i]);
-    store<N>(tile.locate(t.target, row, vector) + offset, z);
+  template <int FROM, int N>
+  void write(const Tile& tile, int row, int vector, int64 offset, const Steps<N>& steps,
+             const float* z) {
+    Result* target = tile.locate(t.target, row, vector) + offset;
+    if constexpr (BACKWARD) {
+      store<N>(target, z);
+    } else {
+      store_through<FROM>(steps, z, target, tile.locate(t.kept, row, vector) + offset);
+    }
   }
 
   void finish_row(const Tile& tile, int row, int vector) {
@@ -179,17 +191,28 @@ struct Thread {
     if constexpr (REDUCES) {
       sum_over_lanes<W::TILE * TARGET_VECTOR>(sum[row], lane, [&](int index, float z) {
         int member = index / TARGET_VECTOR, channel = index % TARGET_VECTOR;
-        if (HAS_BIAS && !BACKWARD) z += load_one(t.bias + channel);
-        if (tile.sample < BATCH && tile.holds(row, member)) {
-          write<1>(tile, row, vector, member * PITCH + channel, &z);
-        }
+        if (tile.sample >= BATCH || !tile.holds(row, member)) return;
+        int64 offset = member * PITCH + channel;
+        Steps<1> steps;
+        steps.load<CHANNEL | SAMPLE | FULL>(t.operands, tile.position(row, vector, offset, channel),
+                                            true);
+        write<0>(tile, row, vector, offset, steps, &z);
       });
     } else {
+      // All of a row's operands are asked for before the first is used.
+      Steps<TARGET_VECTOR> of_tile, steps[W::TILE];
+      of_tile.load<CHANNEL | SAMPLE>(t.operands, tile.position(row, vector, 0), vector < VECTORS);
+#pragma unroll
+      for (int member = 0; member < W::TILE; ++member) {
+        steps[member] = of_tile;
+        steps[member].load<FULL>(t.operands, tile.position(row, vector, member * PITCH),
+                                 vector < VECTORS && tile.holds(row, member));
+      }
 #pragma unroll
       for (int member = 0; member < W::TILE; ++member) {
         if (vector < VECTORS && tile.holds(row, member)) {
-          write<TARGET_VECTOR>(tile, row, vector, member * PITCH,
-                               &sum[row][member * TARGET_VECTOR]);
+          write<HAS_BIAS>(tile, row, vector, member * PITCH, steps[member],
+                          &sum[row][member * TARGET_VECTOR]);
         }
       }
     }
@@ -203,7 +226,7 @@ struct Thread {
         !(D::inside(tile.d, depth_slot) && (!ROLLED || H::inside(tile.h, first_row)))) {
       return;
     }
-    if (WRITES && STEPS > 1) load_weights(pass, vector);
+    if (WRITES && ROUNDS > 1) load_weights(pass, vector);
     SourceRow rows[ROWS];
 #pragma unroll
     for (int next = 0; next < ROWS + AHEAD; ++next) {
@@ -218,7 +241,7 @@ struct Thread {
       if (now >= 0 && (ROLLED || H::live(now))) meet(tile, rows[now], now);
 #pragma unroll
       for (int row = 0; row < H::TILE; ++row) {
-        if (WRITES && STEPS == 1 && H::slot(row, PASS_ROWS - 1) == now)
+        if (WRITES && ROUNDS == 1 && H::slot(row, PASS_ROWS - 1) == now)
           finish_row(tile, row, vector);
       }
     }
@@ -232,12 +255,12 @@ struct Thread {
         sum[row][i] = BACKWARD ? 0 : bias[i % TARGET_VECTOR];
       }
     }
-    if constexpr (STEPS == 1) {
+    if constexpr (ROUNDS == 1) {
       run_pass(tile, pass, vector);
     } else {
 #pragma unroll 1
-      for (int step = 0; step < STEPS; ++step) {
-        run_pass(tile, step % PASSES, vector + step / PASSES * LANES);
+      for (int round = 0; round < ROUNDS; ++round) {
+        run_pass(tile, round % PASSES, vector + round / PASSES * LANES);
       }
 #pragma unroll
       for (int row = 0; row < H::TILE; ++row) finish_row(tile, row, vector);
@@ -257,10 +280,10 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void stencil(Tensor
   thread.lane = threadIdx.x % LANES;
   int vector = first_vector + thread.lane;
 
-  if (WRITES && STEPS == 1) thread.load_weights(0, vector);
+  if (WRITES && ROUNDS == 1) thread.load_weights(0, vector);
   if constexpr (HAS_BIAS && !REDUCES) {
     constexpr int N = sizeof(thread.bias) / sizeof(float);
-    load<N>(tensors.bias + vector * N, vector < VECTORS, thread.bias);
+    load_bias<N>(tensors.operands, vector * N, vector < VECTORS, thread.bias);
   }
 #pragma unroll 1
   for (unsigned first = block * SLOTS; first < TILES; first += blocks * SLOTS) {

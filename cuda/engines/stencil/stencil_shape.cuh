@@ -2,7 +2,7 @@
 // the upper-case constants.
 #pragma once
 
-#include "activations.cuh"
+#include "steps.cuh"
 
 // Target position o and tap k meet the source at (o * STEP + k * DILATION - PAD) / UPSAMPLE.
 // A tile's members are SPACING apart, and between them they read SPAN slots that are UNIT apart.

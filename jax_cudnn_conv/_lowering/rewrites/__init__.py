@@ -10,10 +10,18 @@ from .group_merging import merge_groups
 from .padding import crop, drop_dead_taps, pad_explicitly
 from .patches import patches_as_rows
 from .pixel_folding import fold_pixels
-from .restatement import Convolve, Restatement, Rewrite, map_back, run_restated
+from .restatement import Convolve, Restatement, Rewrite, map_back, run_restated, run_until
 from .space_to_depth import space_to_depth
 
-__all__ = ["REWRITES", "Convolve", "Restatement", "Rewrite", "map_back", "run_restated"]
+__all__ = [
+    "REWRITES",
+    "Convolve",
+    "Restatement",
+    "Rewrite",
+    "map_back",
+    "run_restated",
+    "run_until",
+]
 
 # Each is tried once, in this order, on what the ones before it left.
 REWRITES: tuple[Rewrite, ...] = (

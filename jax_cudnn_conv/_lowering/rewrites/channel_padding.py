@@ -5,13 +5,13 @@ from functools import partial
 from jax import Array
 
 from ..._model.problem import Problem
-from ..kernel_rules import suits_stencil
+from ..route import route
 from .restatement import Restatement, pad_axes
 
 
 def pad_channels(problem: Problem) -> Restatement | None:
     g = problem.geometry
-    if suits_stencil(problem) or not problem.tensor_cores or (g.depthwise and g.groups > 1):
+    if route(problem).stencil or not problem.tensor_cores or (g.depthwise and g.groups > 1):
         return None
     vector = problem.vector
     more_channels, more_features = -g.group_channels % vector, -g.group_features % vector

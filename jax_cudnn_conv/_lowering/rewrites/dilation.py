@@ -7,7 +7,7 @@ from jax import Array
 
 from ..._model.geometry import Axis, Geometry, ceil_div
 from ..._model.problem import Problem
-from ..kernel_rules import suits_hopper, suits_stencil
+from ..route import route
 from .restatement import Restatement, pad_axes
 
 # By rank, the reach up to which cuDNN's fast engines take a dilated window as it is.
@@ -17,13 +17,13 @@ _FAST_REACH = {1: 128, 2: 128, 3: 16}
 def undilate(problem: Problem) -> Restatement | None:
     g = problem.geometry
     periods = [axis.dilation if axis.stride == 1 else 1 for axis in g.axes]
-    if suits_stencil(problem) or max(periods) == 1:
+    if route(problem).stencil or max(periods) == 1:
         return None
     too_far = any(axis.reach > _FAST_REACH[g.rank] for axis in g.axes)
     if g.rank == 1:
         (axis,) = g.axes
         free = not any(size % axis.dilation for size in (axis.x, axis.y, axis.pad_low))
-        slow = too_far or (problem.op == "wgrad" and not suits_hopper(problem))
+        slow = too_far or (problem.op == "wgrad" and not route(problem).hopper)
         return _residues_as_columns(g) if free or slow else None
     return _residues_as_samples(g, periods) if too_far else None
 

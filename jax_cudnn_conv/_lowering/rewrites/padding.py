@@ -2,7 +2,7 @@
 
 from ..._model.geometry import Axis, ceil_div
 from ..._model.problem import Problem
-from ..kernel_rules import suits_stencil
+from ..route import route
 from .restatement import Restatement, pad_axes
 
 
@@ -48,7 +48,7 @@ def _live_taps(axis: Axis) -> tuple[int, int]:
 
 def pad_explicitly(problem: Problem) -> Restatement | None:
     """Copies x into the padding that cuDNN has no good engine for."""
-    if suits_stencil(problem):
+    if route(problem).stencil:
         return None
     g = problem.geometry
     # Only the tensor-core engines take uneven padding.

@@ -4,7 +4,7 @@ The product goes to cuDNN as a 1x1 convolution, which keeps the epilogue fused.
 """
 
 from ..._model.problem import Problem
-from ..kernel_rules import suits_stencil
+from ..route import route
 from .blocking import blocked
 from .restatement import Restatement
 
@@ -14,7 +14,7 @@ _WIDE = 16
 def patches_as_rows(problem: Problem) -> Restatement | None:
     g = problem.geometry
     tiles = all(a.stride == a.window and a.dilation == 1 and a.pad_low == 0 for a in g.axes)
-    if suits_stencil(problem) or g.groups > 1 or g.taps == 1 or not tiles:
+    if route(problem).stencil or g.groups > 1 or g.taps == 1 or not tiles:
         return None
     blocks = [axis.window for axis in g.axes]
     if g.channels >= _WIDE and max(blocks) <= 8:

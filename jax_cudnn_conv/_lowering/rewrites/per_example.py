@@ -9,9 +9,9 @@ from itertools import product
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._model.activations import sum_dtype
+from ..._model.dtypes import sum_dtype
 from ..._model.problem import Problem
-from ..kernel_rules import keeps_copies_apart
+from ..route import route
 from .restatement import pad_axes
 
 _MAX_TAPS = 64
@@ -23,14 +23,10 @@ def uses_matrix_products(problem: Problem) -> bool:
         return False
     if problem.implementation is not None or problem.options.engine("wgrad") not in ("", "matmul"):
         return False
-    if g.taps > 1 and keeps_copies_apart(problem):
+    if g.taps > 1 and route(problem).copies_apart:
         return False
     patches = g.size("y") // g.features * g.taps * g.channels
     return g.taps == 1 or patches <= g.size("x") + g.size("y") + g.size("w")
-
-
-def as_matrix_products(problem: Problem, x: Array, dy: Array) -> Array | None:
-    return matrix_products(problem, x, dy) if uses_matrix_products(problem) else None
 
 
 def matrix_products(problem: Problem, x: Array, dy: Array) -> Array:
@@ -51,4 +47,4 @@ def matrix_products(problem: Problem, x: Array, dy: Array) -> Array:
         precision=problem.precision,
         preferred_element_type=sum_dtype(problem.dtype),
     )
-    return dw.astype(problem.dtype).reshape(g.shape("w"))
+    return dw.astype(problem.result_dtype).reshape(g.shape("w"))

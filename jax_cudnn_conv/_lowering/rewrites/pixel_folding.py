@@ -5,7 +5,7 @@ adds far fewer products than folding both.
 """
 
 from ..._model.problem import Problem
-from ..kernel_rules import keeps_copies_apart, suits_hopper, suits_stencil
+from ..route import route
 from .blocking import blocked
 from .restatement import Restatement
 
@@ -20,11 +20,11 @@ _PADDED_FROM = 32
 def fold_pixels(problem: Problem) -> Restatement | None:
     g = problem.geometry
     last = g.axes[-1]
-    if suits_stencil(problem) or not problem.tensor_cores or g.groups > 1 or last.dilation > 1:
+    if route(problem).stencil or not problem.tensor_cores or g.groups > 1 or last.dilation > 1:
         return None
-    if keeps_copies_apart(problem):
+    if route(problem).copies_apart:
         return None
-    if suits_hopper(problem):
+    if route(problem).hopper:
         return _fill_slab(problem)
     fold = 1
     while fold < _MAX_FOLD and 4 * fold <= last.y and _wants_more(problem, fold):

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._model.activations import widen
+from ..._model.dtypes import widen
 from ..._model.geometry import Geometry, Role, Shape
 from ..._model.problem import Problem
-from ..epilogue import apply_epilogue
+from ..lax_steps import Operands, apply_prologue, finish_epilogue
 
 Map = Callable[[Array], Array]
-Convolve = Callable[[Problem, Array, Array, Array | None], list[Array]]
+Convolve = Callable[[Problem, Array, Array, Operands], list[Array]]
 
 
 def unchanged(array: Array) -> Array:
@@ -47,23 +47,59 @@ def run_restated(
     restatement: Restatement,
     a: Array,
     b: Array,
-    bias: Array | None,
+    operands: Operands,
     convolve: Convolve,
 ) -> list[Array]:
+    """Steps beside a map that copies are left to XLA, which makes them part of the copy."""
+    map_result, map_bias = getattr(restatement, problem.result), restatement.bias_of(problem.result)
+    extents = [step.extent for step in problem.epilogue]
+    fused = len(extents) if map_bias else 0
+    if "full" in extents[:fused] and not _is_view(map_result, problem.result_shape):
+        fused = extents.index("full")
+    if fused < len(extents):
+
+        def restated(head: Problem, a: Array, b: Array, operands: Operands) -> list[Array]:
+            return run_restated(head, restatement, a, b, operands, convolve)
+
+        return run_until(fused, problem, a, b, operands, restated)
+
+    source = problem.prologue_of
+    if problem.prologue and not _is_view(
+        getattr(restatement, source), problem.geometry.shape(source)
+    ):
+        problem, a, b = apply_prologue(problem, a, b)
+
+    def map_operand(extent: str | None, operand: Array | None) -> Array | None:
+        if operand is None or map_bias is None:
+            return None
+        if extent == "sample":
+            operand = jnp.repeat(operand, restatement.geometry.batch // problem.geometry.batch, 1)
+        return map_result(operand) if extent == "full" else map_bias(operand)
+
     a, b = (getattr(restatement, role)(array) for role, array in zip(problem.operands, (a, b)))
     inner = problem.but(geometry=restatement.geometry)
+    results = convolve(inner, a, b, list(map(map_operand, extents, operands)))
+    return [map_back(map_result, problem.result_shape, result) for result in results]
 
-    def back(result: Array) -> Array:
-        shape = problem.geometry.shape(problem.result)
-        return map_back(getattr(restatement, problem.result), shape, result)
 
-    map_bias = restatement.bias_of(problem.result)
-    if map_bias is None:
-        (linear,) = convolve(inner.making(problem.result), a, b, None)
-        return apply_epilogue(problem, back(linear), bias)
-    return [
-        back(result) for result in convolve(inner, a, b, None if bias is None else map_bias(bias))
-    ]
+def run_until(
+    value: int, problem: Problem, a: Array, b: Array, operands: Operands, convolve: Convolve
+) -> list[Array]:
+    """Gives `convolve` the epilogue as far as this value, and runs the rest in plain JAX."""
+    head = problem.until(value).but(saved_at=problem.saved_at)
+    return finish_epilogue(problem, value, convolve(head, a, b, operands[:value]), operands)
+
+
+def _is_view(forward: Map, shape: Shape) -> bool:
+    """Whether the map leaves every element where it is in memory."""
+    for eqn in jax.make_jaxpr(forward)(jax.ShapeDtypeStruct(shape, jnp.float32)).eqns:
+        if eqn.primitive.name not in ("reshape", "transpose"):
+            return False
+        sizes = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
+        order = [axis for axis in eqn.params.get("permutation", ()) if sizes[axis] > 1]
+        if order != sorted(order):
+            return False
+    return True
 
 
 def map_back(forward: Map, shape: Shape, result: Array) -> Array:

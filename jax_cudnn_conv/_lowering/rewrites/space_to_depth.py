@@ -4,7 +4,7 @@ from math import prod
 
 from ..._model.geometry import ceil_div
 from ..._model.problem import Problem
-from ..kernel_rules import suits_hopper, suits_stencil
+from ..route import route
 from .blocking import blocked
 from .pixel_folding import MAX_STRIDE
 from .restatement import Restatement
@@ -16,7 +16,7 @@ _MAX_FEATURES = 256
 
 def space_to_depth(problem: Problem) -> Restatement | None:
     g = problem.geometry
-    if suits_stencil(problem) or not problem.tensor_cores or g.groups > 1:
+    if route(problem).stencil or not problem.tensor_cores or g.groups > 1:
         return None
     # A window shorter than its stride would make most of the new weights zeros.
     blocks = [a.stride if a.dilation == 1 and a.window >= a.stride else 1 for a in g.axes]
@@ -37,7 +37,7 @@ def _as_whole_tiles(problem: Problem, blocks: list[int]) -> Restatement:
     g = problem.geometry
     channels, tile = prod(blocks) * g.channels, _TILE_BYTES // problem.dtype.itemsize
     unfolded = blocked(g, blocks, repacked_to=ceil_div(channels, problem.vector) * problem.vector)
-    if suits_hopper(problem.but(geometry=unfolded.geometry)):
+    if route(problem.but(geometry=unfolded.geometry)).hopper:
         return unfolded
     fold = 1
     while (

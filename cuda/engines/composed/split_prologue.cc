@@ -1,0 +1,60 @@
+// The prologue as a pass into the workspace, and then any engine for the rest.
+#include "engines/passes/pointwise.h"
+#include "engines/plan.h"
+
+namespace jcc {
+namespace {
+
+int64_t front_bytes(const Problem& p) { return aligned(p.bytes(p.prologue_of)); }
+
+// The prologue, as the epilogue of the convolution that makes its tensor.
+Problem pass_part(const Problem& p) {
+  Problem part = p.linear(p.prologue_of == kX ? Op::kDgrad : Op::kFprop);
+  part.epilogue = p.prologue;
+  return part;
+}
+
+Problem convolution_part(Problem p) {
+  p.workspace -= front_bytes(p);
+  p.prologue.clear();
+  p.engine.clear();
+  return p;
+}
+
+class SplitPrologue : public Engine {
+ public:
+  SplitPrologue(Device& device, const Problem& p)
+      : role_(p.prologue_of),
+        front_bytes_(front_bytes(p)),
+        pass_(device, pass_part(p)),
+        convolution_(plan_for(device, convolution_part(p).json())) {}
+
+  void run(CUstream stream, const Buffers& outer) const override {
+    Buffers inner = outer;
+    inner[role_] = outer[kWorkspace];
+    inner[kWorkspace] += front_bytes_;
+    pass_.run(stream, outer[role_], inner);
+    convolution_.engine->run(stream, inner);
+  }
+
+  int64_t workspace() const override { return front_bytes_ + convolution_.engine->workspace(); }
+  std::vector<const Plan*> delegates() const override { return {&convolution_}; }
+
+ private:
+  Role role_;
+  int64_t front_bytes_;
+  StepPass pass_;
+  const Plan& convolution_;
+};
+
+std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
+  if (problem.prologue.empty() || problem.workspace < front_bytes(problem)) return {};
+  return {{"split", Tier::kTimed,
+           [&device, problem] { return std::make_unique<SplitPrologue>(device, problem); }}};
+}
+
+}  // namespace
+
+const Family kSplitFamily = {"split", candidates, nullptr};
+
+}  // namespace jcc

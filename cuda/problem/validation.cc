@@ -1,0 +1,120 @@
+#include "problem/validation.h"
+
+#include <algorithm>
+#include <set>
+
+namespace jcc {
+namespace {
+
+constexpr int64_t kMaxSize = (int64_t{1} << 31) - 1;
+
+bool in_range(int64_t size) { return size >= 1 && size <= kMaxSize; }
+
+void validate_sizes(const Problem& p) {
+  require(in_range(p.batch) && in_range(p.channels) && in_range(p.features) && in_range(p.groups),
+          "batch, channels, features and groups must be from 1 to 2^31 - 1");
+  require(p.channels % p.groups == 0 && p.features % p.groups == 0,
+          "groups must divide channels and features");
+  require(p.workspace >= 0, "workspace must not be negative");
+  require(p.alignment >= p.item_size() && 16 % p.alignment == 0, "alignment must divide 16");
+  require(p.copies == 1 || (p.op == Op::kWgrad && p.taps_major && p.groups == 1 && p.copies > 1 &&
+                            p.batch % p.copies == 0 && p.channels * p.item_size() % 16 == 0 &&
+                            p.features * p.item_size() % 16 == 0 && p.alignment == 16),
+          "copies must divide the batch of an aligned, ungrouped, taps-major wgrad");
+  if (p.op == Op::kBiasGrad) {
+    require(p.rank == 1 && p.axes[2].y >= 1, "bias_grad takes one positive row count");
+    return;
+  }
+  for (const Axis& a : p.axes) {
+    require(in_range(a.x) && in_range(a.y) && in_range(a.window) && in_range(a.stride) &&
+                in_range(a.dilation) && in_range(a.reach()),
+            "sizes, strides and dilations must be from 1 to 2^31 - 1");
+    require(
+        a.pad_low >= 0 && a.pad_low <= kMaxSize && a.pad_high() >= 0 && a.pad_high() <= kMaxSize,
+        "the sizes imply padding that is negative or above 2^31 - 1");
+  }
+  for (Role role : {kX, kW, kY}) {
+    double elements = 1;
+    for (int64_t size : p.operand(role).shape) elements *= size;
+    require(elements <= kMaxSize, "a slice holds more than 2^31 - 1 elements");
+  }
+}
+
+void validate_steps(const Problem& p) {
+  for (const auto* steps : {&p.prologue, &p.epilogue}) {
+    require(steps->size() <= kMaxSteps, "a list has too many steps");
+    for (const Step& step : *steps) {
+      // The name is pasted into kernel source, where an unknown one fails to compile.
+      require(!step.kind.empty() && step.kind.find_first_not_of(
+                                        "abcdefghijklmnopqrstuvwxyz0123456789_") == step.kind.npos,
+              "a step's kind must be a lower-case name");
+      require(steps == &p.epilogue || step.extent == Extent::kNone, "a prologue takes no operand");
+      require(!step.pulls_back || (p.forward() && step.extent == Extent::kFull),
+              "pulls_back is for fprop and dgrad, with a full operand");
+    }
+  }
+  require(p.op != Op::kWgrad || p.epilogue.empty(), "wgrad takes no epilogue");
+  bool takes_x = p.op == Op::kFprop || p.op == Op::kWgrad;
+  bool takes_y = p.op == Op::kDgrad || p.op == Op::kWgrad;
+  require(p.prologue.empty() || (p.prologue_of == kX ? takes_x : p.prologue_of == kY && takes_y),
+          "the prologue must be of a convolution's x or y operand");
+  require(p.saved_at >= -1 && p.saved_at + p.forward() <= int(p.epilogue.size()),
+          "saved_at is not one of the epilogue's values");
+  require(!p.transposed || (p.op == Op::kBackward && !p.recomputes()),
+          "transposed is for backward, with the saved value");
+}
+
+using Roles = std::set<Role>;
+
+void validate_ports(const Problem& p, const std::vector<Port>& ports, Roles needed,
+                    Roles optional) {
+  for (auto [role, dtype] : ports) {
+    require(needed.erase(role) || optional.erase(role), name(role) + " has no place there");
+    bool of_values = role == kSaved || role == (p.op == Op::kBiasGrad ? kY : p.result());
+    bool may_be_wide = role >= kOperand || role == kDw || (of_values && p.op != Op::kBackward);
+    require(dtype == p.dtype || (may_be_wide && p.item_size() == 2 && dtype == Dtype::kFloat32),
+            name(role) + " cannot be " + name(dtype));
+  }
+  if (!needed.empty()) require(false, name(*needed.begin()) + " is missing");
+}
+
+void validate_buffers(const Problem& p) {
+  Roles operands, gradients;
+  for (size_t i = 0; i < p.epilogue.size(); ++i) {
+    const Step& step = p.epilogue[i];
+    bool is_bias = i == 0 && step.adds() && step.extent == Extent::kChannel;
+    if (step.extent == Extent::kNone || (p.op == Op::kBackward && !is_bias)) continue;
+    operands.insert(operand_of(i));
+    if (p.op == Op::kBackward || step.extent != Extent::kChannel || p.batch == 1)
+      gradients.insert(gradient_of(i));
+  }
+  Roles saved = p.saved_at >= 0 ? Roles{kSaved} : Roles{};
+  if (p.op == Op::kBiasGrad) {
+    saved.insert(kY), gradients.insert(kDz);
+    validate_ports(p, p.input_ports, saved, operands);
+    validate_ports(p, p.output_ports, {}, gradients);
+  } else if (p.op == Op::kBackward) {
+    operands.merge(saved);
+    validate_ports(p, p.input_ports, {kY, kX, kW}, operands);
+    validate_ports(p, p.output_ports, {kDx, kDw}, gradients);
+    require(!p.recomputes() || p.saved_at == 0, "only value 0 can be recomputed");
+  } else {
+    for (const Port& port : p.linear(p.op).input_ports) operands.insert(port.role);
+    saved.insert(p.result());
+    validate_ports(p, p.input_ports, operands, {});
+    validate_ports(p, p.output_ports, saved, {});
+    require(p.output_ports[0].role == p.result(), "the main result must come first");
+  }
+  require(!p.has(kSaved) || p.type(kSaved) == p.values().dtype,
+          "saved must be typed as the result");
+}
+
+}  // namespace
+
+void validate(const Problem& problem) {
+  validate_sizes(problem);
+  validate_steps(problem);
+  validate_buffers(problem);
+}
+
+}  // namespace jcc

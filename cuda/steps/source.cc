@@ -1,0 +1,45 @@
+#include "steps/source.h"
+
+#include <algorithm>
+#include <cstring>
+#include <sstream>
+
+namespace jcc {
+namespace {
+
+std::string buffer_type(const Problem& p, const Step& step, Role role) {
+  constexpr std::array kExtents = {"NONE", "CHANNEL", "SAMPLE", "FULL"};
+  if (step.extent == Extent::kNone || !p.has(role)) return "Buffer<NONE, Element>";
+  return std::string("Buffer<") + kExtents[int(step.extent)] + ", " + name(p.type(role)) + ">";
+}
+
+std::string list_type(const Problem& p, const std::vector<Step>& steps) {
+  std::ostringstream text;
+  for (size_t i = 0; i < steps.size(); ++i) {
+    const Step& step = steps[i];
+    int64_t bits;  // A template cannot take a double.
+    std::memcpy(&bits, &step.constant, sizeof bits);
+    text << (i ? ", " : "") << "Step<" << step.kind << "_step, "
+         << buffer_type(p, step, operand_of(i)) << ", " << buffer_type(p, step, gradient_of(i))
+         << ", " << step.pulls_back << ", " << int32_t(bits >> 32) << ", " << int32_t(bits) << ">";
+  }
+  return "List<" + text.str() + ">";
+}
+
+}  // namespace
+
+KernelSource source_with_steps(const std::string& file, const Problem& p) {
+  return KernelSource(file, p.dtype)
+      .define("RESULT", name(p.values().dtype))
+      .define("PROLOGUE", list_type(p, p.prologue))
+      .define("EPILOGUE", list_type(p, p.epilogue))
+      .constant("SAVED_AT", p.saved_at);
+}
+
+Addresses addresses_from(Role first, const std::array<CUdeviceptr, kRoleCount>& buffers) {
+  Addresses addresses;
+  std::copy_n(buffers.begin() + first, kMaxSteps, addresses.begin());
+  return addresses;
+}
+
+}  // namespace jcc

@@ -1,0 +1,70 @@
+"""Steps with their operands as the caller has them, and the typed problem that they make."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._model.dtypes import sum_dtype, widen
+from .._model.geometry import Shape
+from .._model.problem import Problem
+from .._model.steps import Extent, Step
+from .call import Call, Layout, convolution
+from .sharding import OutSharding
+
+
+@dataclass(frozen=True, eq=False)
+class Applied:
+    kind: str
+    constant: float = 0.0
+    # With the axes of the value that it meets, in the caller's layout. Any of them may be 1 long.
+    operand: Array | None = None
+
+    def __call__(self, value: Array) -> Array:
+        """Unfused."""
+        result = Step(self.kind, self.constant).apply(widen(value), self.operand)
+        return result.astype(value.dtype) if jnp.issubdtype(value.dtype, jnp.inexact) else result
+
+
+class Fusion(NamedTuple):
+    before: Sequence[Applied] = ()  # Without operands.
+    after: Sequence[Applied] = ()  # At most MAX_STEPS, as is `before`.
+    dtype: jnp.dtype | None = None  # Of the result, if not the data's.
+
+
+def run_fused(
+    bare: Problem,
+    layouts: tuple[Layout, Layout, Layout],
+    out_sharding: OutSharding,
+    a: Array,
+    b: Array,
+    fusion: Fusion,
+) -> Array:
+    """Operands are rounded to `bare.dtype`. Float32 weights of 16-bit data get a float32 dw."""
+    wanted = fusion.dtype or bare.dtype
+    result = jnp.dtype(jnp.promote_types(bare.dtype, wanted))
+    problem = bare if result == sum_dtype(bare.dtype) else bare.but(dtype=result)
+    problem = problem.storing(problem.result, result)
+    if problem.op != "wgrad" and b.dtype == sum_dtype(problem.dtype):
+        problem = problem.storing("w", b.dtype)
+    problem = problem.but(
+        prologue=tuple(Step(one.kind, one.constant) for one in fusion.before),
+        prologue_of=problem.operands[0],
+        epilogue=tuple(_step(one, layouts[2], problem.dtype) for one in fusion.after),
+    )
+    operands = [one.operand for one in fusion.after]
+    return convolution(Call(problem, layouts, out_sharding), a, b, operands).astype(wanted)
+
+
+def _step(applied: Applied, layout: Layout, data: jnp.dtype) -> Step:
+    if applied.operand is None:
+        return Step(applied.kind, applied.constant)
+    dtype = data if applied.operand.dtype == data else sum_dtype(data)
+    return Step(applied.kind, extent=_extent(layout.sizes(applied.operand.shape)), dtype=dtype)
+
+
+def _extent(sizes: Shape) -> Extent:
+    batch, *spatial, _ = sizes
+    return "full" if set(spatial) != {1} else "channel" if batch == 1 else "sample"

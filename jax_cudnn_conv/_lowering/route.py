@@ -1,0 +1,180 @@
+"""Which family of engines a problem is stated for, and which others may compete.
+
+The rewrites, the layout of w, the workspace and the tuner all follow this one decision.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from .._model.geometry import ceil_div
+from .._model.problem import Problem
+from .._model.steps import Derivative, only_adds, operand_name
+
+_MAX_THIN = 4
+# Beyond this many products for each element of the wide side, tensor cores win even on a rewrite
+# that is mostly zeros: from the first if that rewrite is cheap, and always from the second.
+_FEW_THIN_PRODUCTS = 18
+_MAX_THIN_PRODUCTS = 48
+_MAX_ONE_PASS_TAPS = 49
+_MAX_RECOMPUTED_TAPS = 8
+
+_SLAB = 32  # hopper.cu takes channels this many at a time.
+_NARROW = 64
+_MAX_HOPPER_TAPS = 27
+_MAX_HOPPER_STRIDE = 2
+_STAGE_BYTES = 83 * 1024  # The shared memory that the weights must leave for tiles.
+_MAX_GATHERED_WEIGHTS = 8 * 9 * 64 * 64  # What the registers of eight blocks hold.
+# A block of hopper.cu sums whole copies, so fewer than this leave the GPU idle.
+_MIN_HOPPER_COPIES = 32
+
+_COMPOSED = ("separate", "split", "stacked")
+_CUDNN = ("cudnn", "cudnn_fused")  # A bare plan first: it is never far from the best.
+BIAS = operand_name(0)  # The one operand that a one-pass backward takes.
+
+
+class Route(NamedTuple):
+    stencil: bool  # It keeps its shape for stencil.cu.
+    hopper: bool  # Its weights are few enough for hopper.cu to beat any folded form in cuDNN.
+    copies_apart: bool  # A wgrad's copies stay in the batch, for hopper.cu.
+    families: tuple[str, ...]  # In the order of preference when nothing is timed.
+
+    @property
+    def ours(self) -> bool:
+        """Our kernels read w as JAX stores it; cuDNN wants the features first."""
+        return self.stencil or self.hopper or self.copies_apart
+
+
+def route(problem: Problem) -> Route:
+    if problem.implementation == "cudnn":
+        return Route(False, False, False, _CUDNN)
+    stencil, hopper, apart = _suits_stencil(problem), _suits_hopper(problem), _apart(problem)
+    lead = ("stencil",) if stencil else ("hopper",) if hopper or apart else ()
+    outsider = ("hopper",) * (not lead and problem.large and problem.architecture.tma_and_wgmma)
+    return Route(stencil, hopper, apart, (*lead, *_COMPOSED, *_CUDNN, *outsider, "direct"))
+
+
+def _suits_stencil(problem: Problem) -> bool:
+    g = problem.geometry
+    if problem.implementation is not None or problem.dtype == jnp.float64:
+        return False
+    if g.depthwise and (g.groups > 1 or g.features <= _MAX_THIN):
+        return True
+    thin, wide = sorted((g.channels, g.features))
+    if g.groups > 1 or g.copies > 1 or thin > _MAX_THIN:
+        return False
+    if wide <= _MAX_THIN or not problem.tensor_cores:
+        return True
+    return thin * g.taps <= (_FEW_THIN_PRODUCTS if _widens_cheaply(problem) else _MAX_THIN_PRODUCTS)
+
+
+def _widens_cheaply(problem: Problem) -> bool:
+    """By a fold that is a free reshape, or by space-to-depth on the thin side."""
+    g = problem.geometry
+    last, steps = g.axes[-1], {(axis.stride, axis.dilation) for axis in g.axes}
+    whole_slabs = max(g.channels, g.features) % _SLAB == 0
+    if not (problem.large and problem.dtype.itemsize == 2 and g.rank == 2 and whole_slabs):
+        return False
+    if steps == {(2, 1)}:
+        return g.channels < g.features and not _forces_stencil(problem)
+    return steps == {(1, 1)} and last.x % problem.vector == last.y % problem.vector == 0
+
+
+def _forces_stencil(problem: Problem) -> bool:
+    return any(name.startswith("stencil") for _, name in problem.options.engines)
+
+
+def _hopper_can_take(problem: Problem) -> bool:
+    g = problem.geometry
+    return (
+        problem.implementation is None
+        and problem.architecture.tma_and_wgmma
+        and problem.large
+        and not _forces_stencil(problem)
+        and (problem.dtype.itemsize == 2 or (problem.tensor_cores and problem.op != "wgrad"))
+        and not (_suits_stencil(problem) or (g.groups > 1 and g.depthwise))
+        and (g.groups == 1 or g.group_channels % 16 == g.group_features % 16 == 0)
+        and g.taps <= _MAX_HOPPER_TAPS
+        and all(axis.stride <= _MAX_HOPPER_STRIDE for axis in g.axes)
+    )
+
+
+def _suits_hopper(problem: Problem) -> bool:
+    g = problem.geometry
+    narrow, wide = sorted(ceil_div(n, _SLAB) * _SLAB for n in (g.group_channels, g.group_features))
+    room = (problem.architecture.shared_bytes - _STAGE_BYTES) // (1 if narrow <= _NARROW else 2)
+    fits = g.taps * narrow * wide * problem.dtype.itemsize <= room
+    return fits and g.copies == 1 and _hopper_can_take(problem)
+
+
+def _apart(problem: Problem) -> bool:
+    g = problem.geometry
+    return (
+        problem.op == "wgrad"
+        and _hopper_can_take(problem)
+        and problem.options.engine("wgrad") != "matmul"
+        and problem.options.workspace_limit is None
+        and g.copies >= _MIN_HOPPER_COPIES
+        and g.groups == 1
+        and g.channels % problem.vector == g.features % problem.vector == 0
+    )
+
+
+def fuses_input_steps(problem: Problem) -> bool:
+    """Whether a prologue, or its derivative, goes in the call. cuDNN has neither, and beside it
+    they are best left to XLA, which can join them to their neighbours."""
+    for_cudnn = problem.options.engine(problem.op).startswith("cudnn")
+    # The engines that run the prologue apart need room for its result.
+    return route(problem).ours and not for_cudnn and problem.options.workspace_limit is None
+
+
+def writes_wide_result(problem: Problem) -> bool:
+    """Whether a good engine gives float32 from 16-bit operands. cuDNN has none for the rest."""
+    g = problem.geometry
+    strided_dgrad = problem.op == "dgrad" and any(axis.stride > 1 for axis in g.axes)
+    in_cudnn = g.groups == g.copies == 1 and g.rank < 3 and not strided_dgrad
+    steered = problem.options.workspace_limit is not None or problem.implementation
+    return route(problem).ours or (in_cudnn and not steered)
+
+
+def one_pass_takes(problem: Problem, wanted: Collection[str]) -> bool:
+    """Whether the steps are such that one kernel can give both gradients and that of a bias."""
+    derivative = Derivative(problem.epilogue, wanted)
+    used = {operand_name(i) for i in derivative.of_operands if not derivative.is_dy(i)}
+    used.update(derivative.operands_read(problem.saved_at))
+    has_bias = [(step.kind, step.extent) for step in problem.epilogue[:1]] == [("add", "channel")]
+    plain = not (problem.prologue or problem.wide)
+    return plain and {"a", "w"} <= set(wanted) and used <= ({BIAS} if has_bias else set())
+
+
+def has_one_pass_backward(problem: Problem, sums: bool) -> bool:
+    """Whether a kernel may do more of the backward pass at once than one of its three parts."""
+    g, wgrad = problem.geometry, problem.making("w")
+    if (
+        any(problem.options.engine(op) for op in ("dgrad", "wgrad"))
+        or problem.lax_reason
+        or g.empty
+        or (wgrad.wide and not writes_wide_result(wgrad))
+    ):
+        return False
+    if _suits_stencil(problem):
+        return problem.op == "fprop" and g.rank <= 2 and g.taps <= _MAX_ONE_PASS_TAPS
+    forms_dz = problem.op == "fprop" and (sums or not only_adds(problem.epilogue))
+    modest = g.copies == 1 and g.size("w") <= _MAX_GATHERED_WEIGHTS * g.groups
+    return _suits_hopper(wgrad) or (forms_dz and modest and _hopper_can_take(wgrad))
+
+
+def recomputes_saved(problem: Problem, wanted: Collection[str]) -> bool:
+    """A short 1D depthwise window costs less to apply again than its result does to store."""
+    g = problem.geometry
+    return (
+        problem.keeps
+        and _suits_stencil(problem)
+        and one_pass_takes(problem.but(saved_at=0), wanted)
+        and has_one_pass_backward(problem, sums=False)
+        and g.rank == 1
+        and g.channels == g.features == g.groups
+        and g.axes[0].stride == 1
+        and g.taps <= _MAX_RECOMPUTED_TAPS
+    )

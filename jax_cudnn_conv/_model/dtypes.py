@@ -1,0 +1,17 @@
+"""Which dtypes the engines take, and the one in which each is summed."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+GPU_DTYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """The dtype in which sums and steps of this one are computed."""
+    narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
+    return jnp.dtype(jnp.float32 if narrow else dtype)
+
+
+def widen(array: Array) -> Array:
+    return array.astype(sum_dtype(array.dtype))

@@ -1,0 +1,56 @@
+"""Where a mapped axis goes: into the batch while the weights are shared, or else into copies."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._model.problem import Problem
+from .._model.steps import operand_name
+
+
+def _in_front(size: int, array: Array, axis: int | None) -> Array:
+    if axis is None:
+        return jnp.broadcast_to(array, (size, *array.shape))
+    return jnp.moveaxis(array, axis, 0)
+
+
+def into_copies(size: int, array: Array, axis: int | None) -> Array:
+    array = _in_front(size, array, axis)
+    return array.reshape(size * array.shape[1], *array.shape[2:])
+
+
+def out_of_copies(size: int, copies: int, array: Array) -> Array:
+    return array.reshape(size, copies, *array.shape[1:])
+
+
+def into_batch(
+    problem: Problem, size: int, named: Mapping[str, Array], axes: Mapping[str, int | None]
+) -> tuple[Problem, list[Array]]:
+    """Arrays go by the derivatives' names. A mapped operand for each channel becomes one for each
+    sample."""
+    g, steps = problem.geometry, list(problem.epilogue)
+    shared, spread = {"w", "w_dot"}, set()
+    for i, step in enumerate(steps):
+        names = {operand_name(i), f"{operand_name(i)}_dot"}
+        if step.extent == "channel" and all(axes.get(name) is None for name in names):
+            shared |= names
+        elif step.extent == "channel":
+            spread |= names
+            steps[i] = replace(step, extent="sample")
+
+    def fold(name: str, array: Array) -> Array:
+        if name in shared:
+            return array
+        array = _in_front(size, array, axes[name]).swapaxes(0, 1)
+        if name in spread:
+            return jnp.repeat(array, g.batch, 1)
+        return array.reshape(g.copies, size * g.batch, *array.shape[3:])
+
+    wider = problem.but(geometry=g.but(batch=size * g.batch), epilogue=tuple(steps))
+    return wider, [fold(name, array) for name, array in named.items()]
+
+
+def out_of_batch(size: int, batch: int, array: Array) -> Array:
+    return array.reshape(len(array), size, batch, *array.shape[2:]).swapaxes(0, 1)

@@ -1,0 +1,102 @@
+"""A layer's two derivatives written out in parts: convolutions, and the steps around them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from jax import Array
+
+from .._lowering import lax_steps
+from .._model.dtypes import widen
+from .._model.problem import Problem
+from .._model.steps import Derivative, operand_name
+from .convolution import convolve, make
+from .pullback import pull_back
+
+Named = Mapping[str, Array]
+
+
+def residuals(
+    problem: Problem, wanted: Collection[str], known: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What the derivatives for the `wanted` inputs need of those that are `known`.
+
+    Without "saved", the convolution is run again, and `problem.saved_at` is 0.
+    """
+    derivative = Derivative(problem.epilogue, wanted)
+    again = bool(derivative.values_read) and "saved" not in known
+    needed = {
+        "saved": bool(derivative.values_read) and not again,
+        "a": again or "w" in wanted or ("a" in wanted and bool(problem.prologue)),
+        "w": again or "a" in wanted,
+    }
+    names = [*filter(needed.get, needed), *derivative.operands_read(problem.saved_at)]
+    return {name: known[name] for name in names}
+
+
+def _with_saved(problem: Problem, wanted: Collection[str], named: Named) -> Named:
+    if "saved" in named or not Derivative(problem.epilogue, wanted).values_read:
+        return named
+    return {**named, "saved": convolve(problem.until(0), named)[0]}
+
+
+def _through_prologue(problem: Problem, dot: Array, a: Array) -> Array:
+    """Its derivative is a factor at each position, so this serves both directions."""
+    named = {"saved": a}
+    return lax_steps.push_forward(problem.prologue, 0, named, {"z": dot}, a.shape).astype(a.dtype)
+
+
+def _activated(problem: Problem, a: Array) -> Array:
+    return lax_steps.values(problem.prologue, a)[-1].astype(a.dtype) if problem.prologue else a
+
+
+def backward(problem: Problem, wanted: Collection[str], named: Named, *, fused: bool) -> Named:
+    """If `fused`, the prologue goes into dgrad and wgrad, which can then only be lowered."""
+    linear, (a, _) = problem.for_gradients(), problem.operands
+    of_steps = tuple(dict.fromkeys("z" if name in ("a", "w") else name for name in wanted))
+    gradients = pull_back(
+        Derivative(problem.epilogue, of_steps),
+        problem.saved_at,
+        _with_saved(problem, wanted, named),
+        linear.dtype,
+        problem.implementation,
+    )
+    dz: Any = gradients.get("z")
+    fused = fused and bool(problem.prologue) and linear.dtype == problem.dtype
+    if "a" in wanted and fused:
+        steps = [
+            replace(s, extent="full", dtype=linear.dtype, pulls_back=True) for s in problem.prologue
+        ]
+        inputs = lax_steps.values(problem.prologue[:-1], named["a"])
+        operands = {operand_name(i): x.astype(linear.dtype) for i, x in enumerate(inputs)}
+        dgrad = linear.making(a).but(epilogue=tuple(steps))
+        gradients["a"] = convolve(dgrad, {"a": dz, "w": named["w"], **operands})[0]
+    elif "a" in wanted:
+        da = make(linear, a, {problem.result: dz, "w": named["w"]})
+        gradients["a"] = _through_prologue(problem, da, named["a"]) if problem.prologue else da
+    if "w" in wanted and fused:
+        sides = {problem.result: dz, a: named["a"]}
+        wgrad = linear.making("w").but(prologue=problem.prologue, prologue_of=a)
+        gradients["w"] = convolve(wgrad, {"a": sides["x"], "w": sides["y"]})[0]
+    elif "w" in wanted:
+        gradients["w"] = make(linear, "w", {problem.result: dz, a: _activated(problem, named["a"])})
+    return gradients
+
+
+def tangent(problem: Problem, dots: Named, named: Named) -> Array:
+    a, _ = problem.operands
+    terms = []
+    if "a" in dots:
+        dot = _through_prologue(problem, dots["a"], named["a"]) if problem.prologue else dots["a"]
+        terms.append(make(problem, problem.result, {a: dot, "w": named["w"]}))
+    if "w" in dots:
+        operands = {a: _activated(problem, named["a"]), "w": dots["w"]}
+        terms.append(make(problem, problem.result, operands))
+    of_steps = {name: dot for name, dot in dots.items() if name not in ("a", "w")}
+    if terms:
+        of_steps["z"] = sum(map(widen, terms[1:]), widen(terms[0]))
+    kept = _with_saved(problem, dots, named)
+    total = lax_steps.push_forward(
+        problem.epilogue, problem.saved_at, kept, of_steps, problem.result_shape
+    )
+    return total.astype(problem.result_dtype)
