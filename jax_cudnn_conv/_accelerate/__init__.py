@@ -1,5 +1,5 @@
 """Finds the convolutions in any JAX function and runs them through this package."""
 
-from .routing import accelerate
+from .wrapper import accelerate
 
 __all__ = ["accelerate"]

@@ -1,77 +1,118 @@
-"""Who makes and who reads each variable of a jaxpr, and what elementwise equations compute."""
+"""Who makes and who reads each variable, and which equations a layer may still take."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Sequence
+from itertools import accumulate
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core.primitives import conv_general_dilated_p
 
-# A formula over one variable, as nested tuples that compare equal when they compute the same.
-Formula = Hashable
-INPUT: Formula = "input"
+from .equations import CAST, RETYPINGS, dtype_of, is_elementwise, is_reduction, is_view, shape_of
 
-_COMMUTATIVE = ("add", "mul")
-# These change only how a value is typed inside `shard_map`.
-_CASTS = ("pvary", "pcast")
+# Every search stops after this many equations, which keeps matching linear in the jaxpr's size.
+REACH = 24
 
 
 class Dataflow:
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self.eqns: Sequence[JaxprEqn] = jaxpr.eqns
+    def __init__(
+        self, eqns: Sequence[JaxprEqn], results: Sequence[Any], tangents: Sequence[Var] = ()
+    ) -> None:
+        self.eqns = eqns
         self.maker: dict[Var, int] = {}
         # By position. A result of the jaxpr counts as read after its last equation.
         self.readers: dict[Var, set[int]] = defaultdict(set)
         # Equations that are part of a layer already. The jaxpr's results are never free to take.
-        self.claimed = {len(self.eqns)}
-        for position, eqn in enumerate(self.eqns):
+        self.claimed = {len(eqns)}
+        # The convolution whose layer is being matched.
+        self.anchor = 0
+        for position, eqn in enumerate(eqns):
             self.maker.update(dict.fromkeys(eqn.outvars, position))
-        for position, atoms in enumerate([*(eqn.invars for eqn in self.eqns), jaxpr.outvars]):
-            for atom in atoms:
-                if isinstance(atom, Var):
-                    self.readers[atom].add(position)
+        for position, atoms in enumerate([*(eqn.invars for eqn in eqns), results]):
+            self.add_reader(position, atoms)
+        self._tangents = set(tangents)
+        for eqn in eqns if tangents else ():
+            if any(map(self.is_tangent, eqn.invars)):
+                self._tangents.update(eqn.outvars)
+        self._donations = list(accumulate(any(e.params.get("donated_invars", ())) for e in eqns))
+
+    def add_reader(self, position: int, atoms: Sequence[Any]) -> None:
+        for atom in atoms:
+            if isinstance(atom, Var):
+                self.readers[atom].add(position)
+
+    def is_tangent(self, atom: Any) -> bool:
+        return isinstance(atom, Var) and atom in self._tangents
+
+    def is_free(self, position: int) -> bool:
+        """A layer runs in one context, and reads its inputs late, so not after their donation."""
+        return (
+            position not in self.claimed
+            and self.eqns[position].ctx == self.eqns[self.anchor].ctx
+            and self._donations[position] == self._donations[self.anchor]
+        )
 
     def only_reader(self, var: Var) -> int | None:
-        position, *others = self.readers[var] or [len(self.eqns)]
-        return None if others or position in self.claimed else position
+        readers = self.readers[var]
+        return min(readers) if len(readers) == 1 and self.is_free(min(readers)) else None
 
     def made_by(self, atom: Any) -> JaxprEqn | None:
         position = self.maker.get(atom) if isinstance(atom, Var) else None
         return None if position is None else self.eqns[position]
 
-    def formula(self, atom: Any, known: dict[Var, Formula]) -> Formula | None:
-        """Of a constant, or of a variable in `known`."""
-        if isinstance(atom, Literal):
-            return float(atom.val) if np.ndim(atom.val) == 0 and np.isrealobj(atom.val) else None
-        maker = self.made_by(atom)
-        if atom not in known and maker and maker.primitive.name in _CASTS:
-            return self.formula(maker.invars[0], {})
-        return known.get(atom)
+    def free_maker(self, atom: Any) -> JaxprEqn | None:
+        eqn = self.made_by(atom)
+        return eqn if eqn and self.is_free(self.maker[atom]) else None
 
-
-def formula_of(eqn: JaxprEqn, operands: Sequence[Formula | None]) -> Formula | None:
-    """Of an equation's one result, looking inside `jit`."""
-    name = eqn.primitive.name
-    if None in operands or len(eqn.outvars) != 1 or eqn.effects:
-        return None
-    if name == "jit":
-        return formula_of_jaxpr(eqn.params["jaxpr"].jaxpr, operands)
-    if name == "custom_jvp_call":
-        # The source names the rule: `maximum(x, 0)` is not relu, whose gradient at 0 differs.
-        inner = eqn.params["call_jaxpr"].jaxpr
-        return name, inner.debug_info.func_src_info, formula_of_jaxpr(inner, operands)
-    if name in _CASTS or (name == "convert_element_type" and operands[0] == 0):
-        return operands[0]
-    if name in _COMMUTATIVE:
-        operands = sorted(operands, key=repr)
-    return name, tuple(sorted(eqn.params.items())), *operands
-
-
-def formula_of_jaxpr(jaxpr: Jaxpr, operands: Sequence[Formula | None]) -> Formula | None:
-    flow, known = Dataflow(jaxpr), dict(zip(jaxpr.invars, operands))
-    for eqn in jaxpr.eqns:
-        formula = formula_of(eqn, [flow.formula(atom, known) for atom in eqn.invars])
-        if formula is None:
+    def constant(self, atom: Any) -> float | None:
+        """The one real number that fills it, if that is known."""
+        dtypes = []
+        for _ in range(REACH):
+            dtypes.append(dtype_of(atom))
+            eqn = self.made_by(atom)
+            if not eqn or not (
+                is_view(eqn) or eqn.primitive.name in (CAST, "broadcast_in_dim", *RETYPINGS)
+            ):
+                break
+            atom = eqn.invars[0]
+        real = all(
+            jnp.issubdtype(t, jnp.floating) or jnp.issubdtype(t, jnp.integer) for t in dtypes
+        )
+        if not (isinstance(atom, Literal) and real) or shape_of(atom):
             return None
-        known[eqn.outvars[0]] = formula
-    return flow.formula(jaxpr.outvars[0], known)
+        value = np.asarray(atom.val)
+        with np.errstate(all="ignore"):
+            for dtype in reversed(dtypes):
+                value = value.astype(dtype)
+        return float(value)
+
+    def is_in_memory(self, atom: Any, use: Collection[int]) -> bool:
+        """Whether it is written out in any case, so that XLA cannot fuse its making with `use`."""
+        for _ in range(REACH):
+            eqn = self.made_by(atom)
+            if not eqn or eqn.primitive is conv_general_dilated_p or not eqn.invars:
+                return True
+            if self.maker[atom] in self.claimed or not self.readers[atom] <= set(use):
+                return True
+            if not (is_view(eqn) or eqn.primitive.name in RETYPINGS):
+                break
+            atom, use = eqn.invars[0], [self.maker[atom]]
+        return False
+
+    def goes_on(self, var: Var) -> bool:
+        """Whether only elementwise work and reductions read it, which XLA fuses with its making."""
+        waiting = [var]
+        for _ in range(REACH):
+            for position in self.readers[waiting.pop()]:
+                if position in self.claimed:
+                    return False
+                eqn = self.eqns[position]
+                if is_view(eqn) or eqn.primitive.name in (CAST, *RETYPINGS):
+                    waiting.append(eqn.outvars[0])
+                elif not (is_elementwise(eqn) or is_reduction(eqn)):
+                    return False
+            if not waiting:
+                break
+        return True

@@ -85,14 +85,20 @@ class Traced:
         return self.finish(jaxpr_as_fun(jaxpr)(*self.arrays))
 
 
-def trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
-    arguments = NnxArguments((args, kwargs))
-    inputs, arrays = Skeleton.of(arguments.pytree)
+def trace_flat(fn: Callable[..., Any], arrays: Sequence[Any]) -> tuple[ClosedJaxpr, Skeleton]:
+    """A jaxpr that gives the arrays among the results of `fn`, and the rest of those results."""
     found: list[Skeleton] = []
 
     def flat(*tracers: Any) -> list[Any]:
-        outputs, output_arrays = Skeleton.of(arguments.call(fn, inputs.fill(tracers)), jax.Array)
+        outputs, output_arrays = Skeleton.of(fn(*tracers), jax.Array)
         found.append(outputs)
         return output_arrays
 
-    return Traced(jax.make_jaxpr(flat)(*arrays), arrays, found[0], arguments)
+    return jax.make_jaxpr(flat)(*arrays), found[0]
+
+
+def trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
+    arguments = NnxArguments((args, kwargs))
+    inputs, arrays = Skeleton.of(arguments.pytree)
+    jaxpr, outputs = trace_flat(lambda *tracers: arguments.call(fn, inputs.fill(tracers)), arrays)
+    return Traced(jaxpr, arrays, outputs, arguments)

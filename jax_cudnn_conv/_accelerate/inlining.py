@@ -1,0 +1,109 @@
+"""Opens inner jits, so that layers can be matched across them, and closes those that none needs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from .equations import CAST, contents, defer, is_view, opened
+
+# Jits that share jits can hold exponentially many equations, and a layer's matches are few.
+_MAX_SIZE = 256
+
+
+class Span(NamedTuple):
+    """An equation of the jaxpr, and those that stand for it."""
+
+    original: JaxprEqn
+    eqns: Sequence[JaxprEqn]
+
+
+@cache
+def _plain_settings() -> dict[str, Any]:
+    with jax.disable_jit(False):
+        (eqn,) = jax.make_jaxpr(jax.jit(lambda x: -x))(0.0).eqns
+    return {k: v for k, v in eqn.params.items() if k not in ("jaxpr", "name", "ctx_mesh")}
+
+
+def is_plain_jit(eqn: JaxprEqn) -> bool:
+    """Whether it is small, and means no more than its equations: no shardings, donation or such."""
+    if eqn.primitive.name != "jit" or eqn.effects or eqn.ctx.compute_type or eqn.ctx.xla_metadata:
+        return False
+    return contents(eqn.params["jaxpr"]).size <= _MAX_SIZE and all(
+        all(item in plain for item in eqn.params[name])
+        if isinstance(plain, tuple)
+        else eqn.params[name] == plain
+        for name, plain in _plain_settings().items()
+    )
+
+
+def can_open(eqn: JaxprEqn, staging: bool) -> bool:
+    """Outside any trace, the equations of an opened jit would be dispatched one by one."""
+    return is_plain_jit(eqn) and (staging or contents(eqn.params["jaxpr"]).light)
+
+
+def open_jits(jaxpr: Jaxpr, staging: bool) -> list[Span]:
+    return [Span(eqn, list(_inlined(eqn, staging))) for eqn in jaxpr.eqns]
+
+
+def _inlined(call: JaxprEqn, staging: bool) -> Iterator[JaxprEqn]:
+    if not can_open(call, staging):
+        yield call
+        return
+    body = opened(call.params["jaxpr"])
+    renamed: dict[Var, Any] = dict(zip(body.invars, call.invars))
+    results = {v: outer for v, outer in zip(body.outvars, call.outvars) if isinstance(v, Var)}
+
+    def read(atom: Any) -> Any:
+        return renamed[atom] if isinstance(atom, Var) else atom
+
+    def define(variables: Sequence[Var]) -> list[Var]:
+        renamed.update({var: results.get(var) or Var(var.aval) for var in variables})
+        return [renamed[var] for var in variables]
+
+    if consts := call.params["jaxpr"].consts:
+        yield defer(call, lambda: consts, invars=[], outvars=define(body.constvars))
+    for eqn in body.eqns:
+        names = call.source_info.name_stack + eqn.source_info.name_stack
+        yield from _inlined(
+            eqn.replace(
+                invars=list(map(read, eqn.invars)),
+                outvars=define(eqn.outvars),
+                source_info=eqn.source_info.replace(name_stack=names),
+            ),
+            staging,
+        )
+    for atom, outer in zip(body.outvars, call.outvars):
+        if read(atom) is not outer:
+            yield defer(call, lambda value: [value], invars=[read(atom)], outvars=[outer])
+
+
+def close_jits(
+    spans: Sequence[Span], changes: Mapping[int, JaxprEqn | None], results: Sequence[Any]
+) -> list[JaxprEqn]:
+    """The equations after `changes`, which go by position among those of all the spans.
+
+    The casts, views and constants that only removed equations read are left out.
+    """
+    needed = {atom for atom in results if isinstance(atom, Var)}
+    kept: list[JaxprEqn] = []
+    end = sum(len(span.eqns) for span in spans)
+    for original, eqns in reversed(spans):
+        positions = range(end - len(eqns), end)
+        end = positions.start
+        inside = {var for eqn in eqns for var in eqn.outvars} - set(original.outvars)
+        current: list[JaxprEqn | None] = [original]
+        if inside & needed or any(position in changes for position in positions):
+            current = [changes.get(position, eqn) for position, eqn in zip(positions, eqns)]
+        for eqn in reversed(current):
+            if eqn and (needed.intersection(eqn.outvars) or not _only_prepares(eqn)):
+                kept.append(eqn)
+                needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
+    return kept[::-1]
+
+
+def _only_prepares(eqn: JaxprEqn) -> bool:
+    """Arithmetic stays even if it is unused, because checkify looks at it."""
+    return is_view(eqn) or eqn.primitive.name in (CAST, "broadcast_in_dim", "rev")

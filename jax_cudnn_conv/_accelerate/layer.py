@@ -1,0 +1,81 @@
+"""A convolution with the equations that have joined it, and the call that replaces them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import JaxprEqn, Var
+
+from .._api import general
+from .._api.fusion import Applied, Fusion
+from .._model.dtypes import sum_dtype, widen
+from .._model.geometry import Shape
+from . import views
+from .equations import bind, dtype_of, shape_of
+from .sources import Source
+
+
+class FoundStep(NamedTuple):
+    kind: str
+    constant: float = 0.0
+    operand: Source | float | None = None
+    negated: bool = False  # The operand is subtracted.
+
+
+@dataclass
+class Layer:
+    params: dict[str, Any]
+    lhs: Source
+    lhs_shape: Shape
+    rhs: Any
+    shape: Shape  # Of the convolution's own result.
+    result: Var
+    positions: list[int]  # Of the equations that the layer replaces.
+    rhs_views: Sequence[JaxprEqn] = ()  # To apply to `rhs`.
+    before: Sequence[FoundStep] = ()
+    after: Sequence[FoundStep] = ()
+    views: list[JaxprEqn] = field(default_factory=list)  # To apply to the fused result.
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn, position: int) -> "Layer":
+        (lhs, rhs), (result,) = eqn.invars, eqn.outvars
+        source = Source(lhs, views.whole(shape_of(lhs)))
+        params = dict(eqn.params)
+        return cls(params, source, shape_of(lhs), rhs, shape_of(result), result, [position])
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return dtype_of(self.lhs.atom)
+
+    @property
+    def inputs(self) -> list[Any]:
+        operands = [step.operand.atom for step in self.after if isinstance(step.operand, Source)]
+        return [self.lhs.atom, self.rhs, *operands]
+
+    def run(self, implementation: str | None, lhs: Array, rhs: Array, *operands: Array) -> Array:
+        if (lhs.shape, self.lhs.view) != (self.lhs_shape, views.whole(self.lhs_shape)):
+            lhs = views.arrange(lhs, self.lhs.view, self.lhs_shape)
+        for view in self.rhs_views:
+            rhs = bind(view, rhs)
+        rest = iter(operands)
+        before, after = ([self._applied(s, rest) for s in v] for v in (self.before, self.after))
+        fusion = Fusion(before, after, dtype_of(self.result))
+        result = general.run(lhs, rhs, self.params, fusion, implementation)
+        for view in self.views:
+            result = bind(view, result)
+        return result
+
+    def _applied(self, step: FoundStep, operands: Iterator[Array]) -> Applied:
+        if step.operand is None:
+            return Applied(step.kind, step.constant)
+        if isinstance(step.operand, Source):
+            operand, view = jnp.asarray(next(operands)), step.operand.view
+            features = self.params["dimension_numbers"].out_spec[1]
+            if views.covered(view, features) < self.shape[features]:
+                operand = widen(operand)  # Its gradient is summed further, over the features.
+            operand = views.arrange(operand, view, self.shape)
+        else:
+            operand = jnp.full((1,) * len(self.shape), step.operand, sum_dtype(self.dtype))
+        return Applied(step.kind, operand=-operand if step.negated else operand)

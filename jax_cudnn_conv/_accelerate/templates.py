@@ -1,0 +1,60 @@
+"""The formulas of the table's activations, which are traced from the functions in its rows."""
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from math import sqrt
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._model.kinds import ACTIVATIONS
+from .equations import contents
+from .formulas import Algebra, Formula
+
+INPUT = Formula.variable("input")
+OPERAND = Formula.variable("operand")
+
+# Identities that a formula does not see. Each has the row's derivative, at a kink too.
+_OTHER_SPELLINGS: list[tuple[str, Callable[..., Array]]] = [
+    ("sigmoid", lambda z: 1 / (1 + jnp.exp(-z))),
+    ("silu", lambda z: z / (1 + jnp.exp(-z))),
+    ("gelu_exact", lambda z: z * (1 + lax.erf(z * sqrt(0.5))) / 2),
+    ("elu", lambda z, alpha: jnp.where(z > 0, z, alpha * jnp.expm1(z))),
+    ("elu", lambda z, alpha: jnp.where(z > 0, z, alpha * (jnp.exp(z) - 1))),
+]
+
+
+def has_parameter(kind: str) -> bool:
+    return bool(ACTIVATIONS[kind].constant or ACTIVATIONS[kind].operand_gradient)
+
+
+@cache
+def _traced(dtype: jnp.dtype) -> list[tuple[str, Any]]:
+    z, parameter = jax.ShapeDtypeStruct((2,), dtype), jax.ShapeDtypeStruct((), dtype)
+    rows = [(kind, row.function) for kind, row in ACTIVATIONS.items()]
+    return [
+        (kind, jax.make_jaxpr(function)(*(z, parameter)[: 1 + has_parameter(kind)]))
+        for kind, function in rows + _OTHER_SPELLINGS
+    ]
+
+
+@cache
+def known_rule_sources() -> frozenset[str]:
+    """Of the functions with custom rules that the activations are made of."""
+    traced = _traced(jnp.dtype(jnp.float32))
+    return frozenset().union(*(contents(jaxpr).rule_sources for _, jaxpr in traced))
+
+
+@lru_cache(maxsize=256)
+def kinds_by_formula(dtype: jnp.dtype, parameter: Formula | None) -> dict[Formula | None, str]:
+    """The activations of INPUT that take no parameter, or else those that take this one."""
+    operands = [INPUT, parameter] if parameter else [INPUT]
+    found = {
+        Algebra(dtype).of_jaxpr(jaxpr, operands): kind
+        for kind, jaxpr in _traced(dtype)
+        if has_parameter(kind) == bool(parameter)
+    }
+    found.pop(None, None)
+    return found

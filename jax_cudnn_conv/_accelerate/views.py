@@ -1,0 +1,118 @@
+"""Follows the axes of a convolution's array through reshapes, transposes and broadcasts."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, groupby
+from math import prod
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn
+
+from .._model.geometry import Shape
+from .equations import shape_of
+
+
+class Part(NamedTuple):
+    """A digit of the index along one of the convolution's axes."""
+
+    axis: int
+    step: int
+    size: int
+
+
+# For each axis of some array, the parts that it is made of, major first. None is 1 long.
+View = tuple[tuple[Part, ...], ...]
+
+
+def whole(shape: Shape) -> View:
+    return tuple((Part(axis, 1, size),) * (size > 1) for axis, size in enumerate(shape))
+
+
+def covered(view: View, axis: int) -> int:
+    """At how many indices of the convolution's `axis` the array can differ."""
+    return prod(part.size for part in chain(*view) if part.axis == axis)
+
+
+def stored_order(view: View, spec: Shape) -> list[int]:
+    """The convolution's axes as they lie in the array, numbered as in channel-last order."""
+    channel_last = (spec[0], *spec[2:], spec[1])
+    return [channel_last.index(axis) for axis, _ in groupby(part.axis for part in chain(*view))]
+
+
+def of_operand(view: View | None, shape: Shape) -> View | None:
+    """Of an elementwise equation's operand, from that of its result."""
+    if prod(shape) == 1:
+        return ((),) * len(shape)
+    return None if view is None else tuple(p * (size > 1) for p, size in zip(view, shape))
+
+
+def forward(view: View, eqn: JaxprEqn) -> View | None:
+    """Of a view equation's result. None if a reshape cuts across the parts."""
+    return _reshaped([view[axis] for axis in _order(eqn)], shape_of(eqn.outvars[0]))
+
+
+def backward(view: View, eqn: JaxprEqn) -> View | None:
+    """Of the operand of a view equation or of any broadcast."""
+    shape = shape_of(eqn.invars[0])
+    if eqn.primitive.name == "broadcast_in_dim":
+        return of_operand(tuple(view[axis] for axis in eqn.params["broadcast_dimensions"]), shape)
+    order = _order(eqn)
+    permuted = _reshaped(view, tuple(shape[axis] for axis in order))
+    return None if permuted is None else tuple(permuted[i] for i in np.argsort(order))
+
+
+def _order(eqn: JaxprEqn) -> Sequence[int]:
+    """Each view equation is this transpose and then a reshape."""
+    order = None
+    if eqn.primitive.name == "transpose":
+        order = eqn.params["permutation"]
+    elif eqn.primitive.name == "reshape":
+        order = eqn.params["dimensions"]
+    elif eqn.primitive.name == "broadcast_in_dim":
+        order = np.argsort(eqn.params["broadcast_dimensions"]).tolist()
+    return order or range(len(shape_of(eqn.invars[0])))
+
+
+def _reshaped(view: Iterable[tuple[Part, ...]], shape: Shape) -> View | None:
+    waiting: list[Part] = []
+    for part in reversed(list(chain(*view))):
+        minor = waiting[-1] if waiting else None
+        if minor and (part.axis, part.step) == (minor.axis, minor.step * minor.size):
+            waiting[-1] = minor._replace(size=part.size * minor.size)
+        else:
+            waiting.append(part)
+    axes = []
+    for size in shape:
+        parts = []
+        while size > 1:
+            part = waiting.pop()
+            if size % part.size:
+                if part.size % size:
+                    return None
+                waiting.append(part._replace(size=part.size // size))
+                part = Part(part.axis, part.step * waiting[-1].size, size)
+            parts.append(part)
+            size //= part.size
+        axes.append(tuple(parts))
+    return tuple(axes)
+
+
+def arrange(array: Array, view: View, shape: Shape) -> Array:
+    """Gives `array` the convolution's axes, `shape`. One that it has no part of is left 1 long."""
+    parts = list(chain(*view))
+    order = sorted(range(len(parts)), key=lambda i: (parts[i].axis, -parts[i].step))
+    sparse, dense, final = [], [], []
+    for axis, size in enumerate(shape):
+        own = [parts[i] for i in order if parts[i].axis == axis]
+        rest = size if own else 1
+        final.append(rest)
+        for part in [*own, Part(axis, 1, 1)]:
+            sparse += [1, part.size]
+            dense += [rest // (part.step * part.size), part.size]
+            rest = part.step
+    ordered = jnp.reshape(array, [part.size for part in parts]).transpose(order)
+    if dense != sparse:
+        ordered = jnp.broadcast_to(ordered.reshape(sparse), dense)
+    return ordered.reshape(final)
