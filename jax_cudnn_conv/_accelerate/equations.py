@@ -43,12 +43,19 @@ def has_static_shape(atom: Any) -> bool:
     return not any(map(jax.export.is_symbolic_dim, shape_of(atom)))
 
 
+def is_broadcast(eqn: JaxprEqn) -> bool:
+    """One that permutes axes does not count: JAX's own derivative of it does not permute them."""
+    if eqn.primitive.name != "broadcast_in_dim":
+        return False
+    axes = list(eqn.params["broadcast_dimensions"])
+    return axes == sorted(axes)
+
+
 def is_view(eqn: JaxprEqn) -> bool:
     """Whether the result has each of the operand's elements once."""
-    name = eqn.primitive.name
-    if name == "broadcast_in_dim":
+    if is_broadcast(eqn):
         return prod(shape_of(eqn.invars[0])) == prod(shape_of(eqn.outvars[0]))
-    return name in ("reshape", "squeeze", "transpose")
+    return eqn.primitive.name in ("reshape", "squeeze", "transpose")
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:

@@ -9,7 +9,7 @@ from .._model.dtypes import sum_dtype
 from .._model.geometry import Shape
 from . import views
 from .dataflow import REACH, Dataflow
-from .equations import CAST, RETYPINGS, dtype_of, is_view, shape_of
+from .equations import CAST, RETYPINGS, dtype_of, is_broadcast, is_view, shape_of
 from .views import View
 
 
@@ -54,7 +54,7 @@ def source_of(flow: Dataflow, source: Source, shape: Shape, *, casts: bool = Tru
         eqn, earlier = flow.free_maker(source.atom), None
         if eqn is None:
             break
-        if is_view(eqn) or eqn.primitive.name == "broadcast_in_dim":
+        if is_view(eqn) or is_broadcast(eqn):
             earlier = source.before(eqn, shape)
         elif eqn.primitive.name in RETYPINGS:
             earlier = source._replace(atom=eqn.invars[0])

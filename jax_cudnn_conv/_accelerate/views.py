@@ -54,7 +54,7 @@ def forward(view: View, eqn: JaxprEqn) -> View | None:
 
 
 def backward(view: View, eqn: JaxprEqn) -> View | None:
-    """Of the operand of a view equation or of any broadcast."""
+    """Of the operand of a view equation or of a broadcast."""
     shape = shape_of(eqn.invars[0])
     if eqn.primitive.name == "broadcast_in_dim":
         return of_operand(tuple(view[axis] for axis in eqn.params["broadcast_dimensions"]), shape)
@@ -70,8 +70,6 @@ def _order(eqn: JaxprEqn) -> Sequence[int]:
         order = eqn.params["permutation"]
     elif eqn.primitive.name == "reshape":
         order = eqn.params["dimensions"]
-    elif eqn.primitive.name == "broadcast_in_dim":
-        order = np.argsort(eqn.params["broadcast_dimensions"]).tolist()
     return order or range(len(shape_of(eqn.invars[0])))
 
 

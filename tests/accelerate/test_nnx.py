@@ -11,6 +11,7 @@ import jax_cudnn_conv as jcc
 from ..api.test_general import FLAX_SETTINGS
 from ..support.cases import assert_trees_close, normal
 from .test_accelerate import X, exact  # noqa: F401
+from .test_libraries import Library, check_block, every_block
 
 # nnx imports JAX's private names, so a new JAX can break it. `.ci/run` also runs this file alone,
 # on a JAX that nnx works with.
@@ -80,3 +81,17 @@ def test_its_conv_takes_conv_general_dilated(backend, settings):
         module = nnx.Conv(8, 12, conv_general_dilated=function, rngs=nnx.Rngs(0), **settings)
         results.append(jax.tree.leaves(nnx.value_and_grad(lambda m: jnp.sum(m(x) ** 2))(module)))
     assert_trees_close(*results)
+
+
+def nnx_library(dtype):
+    def build(key):
+        return nnx.Conv(4, 4, (3, 3), dtype=dtype, rngs=nnx.Rngs(key))
+
+    graph = nnx.graphdef(nnx.eval_shape(lambda: build(0)))
+    return Library(lambda key: nnx.state(build(key)), lambda p, x: nnx.merge(graph, p)(x))
+
+
+@every_block
+@pytest.mark.usefixtures("exact")
+def test_steps_are_found(block):
+    check_block(nnx_library, block)

@@ -155,11 +155,15 @@ PROGRAMS = {
         lambda x, w, b, r: (
             lax.broadcast_in_dim(conv(x, w), (1, *x.shape), (1, 2, 4, 3)) + b[:, None]
         ),
-        "bias",
+        "",
     ),
     "transposed_across_by_a_broadcast": (
         lambda x, w, b, r: lax.broadcast_in_dim(conv(x, w), (1, *x.shape), (1, 2, 4, 3)) + b,
         "",
+    ),
+    "bias_transposed_by_a_broadcast": (
+        lambda x, w, b, r: conv(x, w) + lax.broadcast_in_dim(r[0, 0], x.shape, (3, 0)),
+        "residual",
     ),
     "shuffled": (lambda x, w, b, r: relu(shuffled(conv(x, w)) + b[:2]), "bias relu"),
     "residual_transposed_for_us": (lambda x, w, b, r: channels_first(conv(x, w)) + r, ""),
@@ -196,8 +200,7 @@ PROGRAMS = {
 @pytest.mark.parametrize(("fn", "expected"), PROGRAMS.values(), ids=PROGRAMS)
 def test_programs(fn, expected):
     assert steps(fn, X, W, B, R) == expected
-    if expected:
-        assert_same(fn, X, W, B, R)
+    assert_same(fn, X, W, B, R)
 
 
 def wide_conv(x, w):
