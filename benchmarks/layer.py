@@ -51,13 +51,14 @@ class Layer:
         data = f"NC{axes}" if self.channel_first else f"N{axes}C"
         return data, f"OI{axes}" if self.channel_first else f"{axes}IO", data
 
-    def ours(self, x: Array, w: Array, bias: Array) -> Array:
+    def ours(self, x: Array, w: Array, bias: Array, residual: Array | None = None) -> Array:
         function: Function = jcc.conv_transpose if self.transpose else jcc.conv
         return function(
             x,
             w,
             bias,
             activation=self.activation,
+            residual=residual,
             strides=self.stride,
             padding=self.padding,
             dilation=self.dilation,

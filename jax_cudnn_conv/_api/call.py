@@ -94,7 +94,7 @@ def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]
         shape = step.operand_shape(problem.result_shape)
         ordered = last.enter(operand.astype(step.dtype), g.groups)
         sizes = (*ordered.shape[: len(shape) - 2], ordered.shape[-1])
-        return jnp.broadcast_to(ordered.reshape(sizes), shape[1:])[None]
+        return jnp.broadcast_to(ordered.reshape(sizes), shape[1:]).reshape(shape)
 
     def run(a: Array, b: Array, *operands: Array | None) -> Array:
         inputs = {

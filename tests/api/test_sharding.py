@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 import jax_cudnn_conv as jcc
 
 from ..support import stand_in
+from ..support.blocks import Block
 from ..support.cases import Case, assert_close, assert_trees_close
 
 pytestmark = pytest.mark.usefixtures("cpu_custom_calls")
@@ -64,6 +65,27 @@ def test_a_sharded_batch_is_never_gathered(case, kind):
     assert collectives == {"all-reduce"}
     assert {(p["batch"], slices) for p, slices in calls if p["op"] != "bias_grad"} == {(2, 1)}
     assert results[0].sharding.spec[0] == results[1].sharding.spec[0] == "data"
+
+
+@pytest.mark.parametrize("groups", [1, 4, 12])
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_the_steps_operands_follow_the_batch(groups, late, how):
+    case = Block((8, 8, 4, 12), (3, 3), 12, groups=groups, bias="sample", scale="channel")
+    if late:
+        case = case.but(residual="after", activation="snake", input_activation="silu")
+    else:
+        case = case.but(residual="before", dtype="bfloat16", wide=("w", "operands"))
+    inputs, mesh = case.inputs(), mesh_of(AxisType.Auto if how == "auto" else AxisType.Explicit)
+    of_operands = {name: P("data") if x.ndim > 1 else P() for name, x in inputs[2].items()}
+    specs = (P("data"), P(), of_operands, P("data"))
+    step = case.step
+    if how == "shard_map":
+        step = jax.shard_map(step, in_specs=specs, out_specs=(P("data"), *specs[:3]))
+    with jax.set_mesh(mesh):
+        results, collectives, _ = run(step, jax.device_put(inputs, specs))
+    case.compare(results, case.expected(*inputs), inputs[3])
+    assert collectives == {"all-reduce"}
 
 
 def test_accelerate_on_an_explicit_mesh():

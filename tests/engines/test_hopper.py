@@ -59,7 +59,7 @@ AWKWARD |= {
     for name, steps in {
         "square": {"residual": "before", "activation": "relu", "wide": ("w", "operands")},
         "odd_widths": {"bias": "sample", "scale": "channel", "residual": "after"},
-        "pointwise": {"bias": "sample", "input_activation": "silu", "wide": ("y",)},
+        "pointwise": {"input_activation": "silu", "wide": ("y",), "precision": "default"},
         "narrow": {"activation": "elu", "residual": "after", "wide": ("w", "operands")},
         "strided": {"activation": "snake", "input_activation": "hard_swish"},
         "grouped": {"scale": "sample", "residual": "before", "activation": "gelu_exact"},

@@ -94,6 +94,9 @@ class Block(Case):
         assert found[3].keys() == expected[3].keys()
         for name, want in expected[3].items():
             terms = np.sqrt(want.shape[-1] / max(want.size, 1))
+            if name == "alpha":
+                # Rounding z, as lax does too, moves a term by z squared times the rounding.
+                terms *= np.sqrt(np.sum(expected[0] ** 4) / max(expected[0].size, 1))
             checks.append((name, found[3][name], want, self._dtype("operands"), noise * terms))
         for what, value, want, dtype, scale in checks:
             assert value.dtype == dtype, f"{what} is {value.dtype}"
