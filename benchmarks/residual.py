@@ -1,4 +1,4 @@
-"""Times conv + bias + residual + relu against the same without the residual, plus one read of it."""
+"""Times conv + bias + residual + relu against conv + bias + relu and one read of a residual."""
 
 import argparse
 import os
