@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 from .._model.geometry import Shape
 from .._model.kinds import ACTIVATIONS, can_fuse
 from .dataflow import REACH, Dataflow
-from .equations import CAST, contents_of, dtype_of, is_elementwise, shape_of
+from .equations import CAST, allowing, contents_of, dtype_of, is_elementwise, shape_of
 from .formulas import Algebra, Formula
 from .layer import FoundStep
 from .sources import Source, operand_source
@@ -94,7 +94,8 @@ class _Region:
             return None
         if not jnp.issubdtype(self.algebra.dtype, jnp.floating):
             return None
-        step = next(self._steps(), None)
+        with allowing(self.algebra.dtype):
+            step = next(self._steps(), None)
         return step and Activation(step, self.value, self.result, self.positions)
 
     def _steps(self) -> Iterator[FoundStep]:

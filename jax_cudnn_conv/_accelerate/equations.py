@@ -1,6 +1,7 @@
 """What an equation is, and what the jaxprs nested in it hold."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -77,6 +78,11 @@ def bind(eqn: JaxprEqn, *operands: Any, **changes: Any) -> Any:
     return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
 
 
+def allowing(dtype: jnp.dtype) -> AbstractContextManager[Any]:
+    """An equation may come from a block of `jax.enable_x64` that has ended."""
+    return jax.enable_x64(True) if dtype == jnp.float64 else nullcontext()
+
+
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jit`, rather than run one by one."""
     return isinstance(lax.iota(jnp.int32, 0), jax.core.Tracer)
@@ -112,21 +118,30 @@ def jaxprs_in(param: Any) -> Iterator[Any]:
     elif isinstance(param, tuple | list):
         for item in param:
             yield from jaxprs_in(item)
-    elif is_traced_primitive(param):
-        yield param.params["jaxpr"]
+    elif is_primitive_object(param):
+        yield from jaxprs_in(tuple(nested_params(param).values()))
 
 
-def is_traced_primitive(param: Any) -> bool:
-    """Whether it is a primitive object made from a jaxpr, as `jax.checkpoint`'s can be."""
-    params = getattr(param, "params", None)
-    return isinstance(params, dict) and isinstance(params.get("jaxpr"), Jaxpr | ClosedJaxpr)
+def is_primitive_object(param: Any) -> bool:
+    """As `jax.experimental.hijax` defines them, under a name that changes between releases."""
+    return hasattr(type(param), "expand") and hasattr(param, "in_avals_flat")
+
+
+def nested_params(primitive: Any) -> dict[str, Any]:
+    """What a primitive object only wraps: a `checkpoint`'s jaxpr, or a `vmap`'s object."""
+    return {
+        name: value
+        for name, value in primitive.params.items()
+        if is_primitive_object(value)
+        or (name == "jaxpr" and isinstance(value, Jaxpr | ClosedJaxpr))
+    }
 
 
 class Contents(NamedTuple):
     size: int  # In equations, with a nested jaxpr counted at each use.
     convolves: bool
     light: bool  # It has only elementwise work, views and pads.
-    rule_sources: frozenset[str]  # Of its calls with custom rules.
+    rule_sources: frozenset[str]  # Of its calls with custom rules, and its primitive objects.
 
 
 _contents: WeakKeyDictionary[Any, Contents] = WeakKeyDictionary()
@@ -140,13 +155,14 @@ def contents(jaxpr: Any) -> Contents:
 
 def contents_of(eqn: JaxprEqn) -> Contents:
     name = eqn.primitive.name
+    sources = [type(param).__name__ for param in eqn.params.values() if is_primitive_object(param)]
     own = Contents(
         size=1,
         convolves=eqn.primitive is conv_general_dilated_p,
         light=name in _ELEMENTWISE
         or name in ("jit", "custom_jvp_call", "broadcast_in_dim", "pad")
         or is_view(eqn),
-        rule_sources=frozenset([rule_source(eqn)] if name in WITH_RULES else []),
+        rule_sources=frozenset([rule_source(eqn)] if name in WITH_RULES else sources),
     )
     nested = () if name in _KERNELS else jaxprs_in(tuple(eqn.params.values()))
     return _together([own, *map(contents, nested)])

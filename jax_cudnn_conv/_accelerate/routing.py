@@ -16,21 +16,24 @@ from .dataflow import Dataflow
 from .epilogue import take_epilogue
 from .equations import (
     WITH_RULES,
+    allowing,
     bind,
     contents,
     contents_of,
     defer,
     has_static_shape,
+    is_primitive_object,
     is_staging,
-    is_traced_primitive,
     jaxprs_in,
+    nested_params,
     opened,
     shape_of,
 )
 from .inlining import Span, can_open, close_jits, open_jits
 from .layer import Layer
+from .objects import with_params, with_routed_methods
 from .prologue import take_float32_weights, take_input_activation, take_pad
-from .rules import bind_with_rules
+from .rules import Rules, bind_with_rules
 from .templates import known_rule_sources
 
 
@@ -95,7 +98,8 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
 
 
 def _run_layer(layer: Layer, implementation: str | None, *inputs: Array) -> list[Array]:
-    result = layer.run(implementation, *inputs)
+    with allowing(layer.dtype):
+        result = layer.run(implementation, *inputs)
     if is_staging():
         # checkify looks for NaN only in the results of lax's primitives. Unused, this is dropped.
         lax.add(result, result)
@@ -104,7 +108,7 @@ def _run_layer(layer: Layer, implementation: str | None, *inputs: Array) -> list
 
 def _run_nested(eqn: JaxprEqn, implementation: str | None, *operands: Any) -> Sequence[Array]:
     if eqn.primitive.name in WITH_RULES:
-        return bind_with_rules(eqn, partial(substitute, implementation), *operands)
+        return bind_with_rules(eqn, Rules(substitute, implementation, current_options()), *operands)
     if eqn.primitive.name == "shard_map":
         # The body is matched only once its axes are in scope.
         body = eqn.params["jaxpr"]
@@ -130,14 +134,16 @@ _retraced_jaxprs: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
 def _retraced(param: Any, implementation: str | None) -> Any:
+    if is_primitive_object(param):
+        if nested := nested_params(param):
+            changes = {name: _retraced(value, implementation) for name, value in nested.items()}
+            return with_params(param, **changes)
+        return with_routed_methods(param, Rules(substitute, implementation, current_options()))
     if not any(True for _ in jaxprs_in(param)):
         return param
     if isinstance(param, tuple | list):
         items = [_retraced(item, implementation) for item in param]
         return getattr(type(param), "_make", type(param))(items)
-    if is_traced_primitive(param):
-        jaxpr = _retraced(param.params["jaxpr"], implementation)
-        return type(param)(**param.params | {"jaxpr": jaxpr})
     versions = _retraced_jaxprs.setdefault(param, {})
     key = (implementation, current_options())
     if key not in versions:

@@ -2,49 +2,49 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import linear_util
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from .._api.tracing import Skeleton, trace_flat
-from .._model.options import Options, current_options, options
+from .._model.options import Options, options
 from .equations import contents, is_staging
 
-# Takes a jaxpr, and how many of its last inputs are tangents.
-Substitute = Callable[[Any, int], Any]
+
+class Rules(NamedTuple):
+    """Rules run when a call is differentiated, which may be after a block of options has ended."""
+
+    # Takes the implementation, a jaxpr, and how many of its last inputs are tangents.
+    substitute: Callable[[str | None, Any, int], Any]
+    implementation: str | None
+    options: Options
+    convolves: bool = False  # Whether the function that they differentiate does.
+
+    def run(self, rule: Callable[..., Any], first_tangent: int | None, *args: Any) -> Any:
+        settings: dict[str, Any] = vars(self.options) | {"engines": dict(self.options.engines)}
+        with options(**settings):
+            # Outside jit a backward rule is given real values, and a hook may print or keep them.
+            if not (self.convolves or is_staging()):
+                return rule(*args)
+            inputs, arrays = Skeleton.of(args, jax.Array)
+            tangents = Skeleton.of(args[first_tangent:], jax.Array)[1] if first_tangent else []
+            jaxpr, outputs = trace_flat(lambda *tracers: rule(*inputs.fill(tracers)), arrays)
+            routed = self.substitute(self.implementation, jaxpr, len(tangents))
+            return outputs.fill(jaxpr_as_fun(routed)(*arrays))
 
 
-def bind_with_rules(eqn: JaxprEqn, substitute: Substitute, *operands: Any) -> Any:
+def bind_with_rules(eqn: JaxprEqn, rules: Rules, *operands: Any) -> Any:
     params = eqn.primitive.get_bind_params(eqn.params)
-    convolves = contents(eqn.params["call_jaxpr"]).convolves
-    is_jvp = eqn.primitive.name == "custom_jvp_call"
-    # Rules run when the call is differentiated, which may be after the block of options has ended.
-    run = partial(_run_rule, substitute, current_options(), convolves)
+    rules = rules._replace(convolves=contents(eqn.params["call_jaxpr"]).convolves)
+    # A JVP rule takes a tangent for each operand, after the operands.
+    first_tangents = {1: len(operands)} if eqn.primitive.name == "custom_jvp_call" else {}
     params["subfuns"] = tuple(
         linear_util.wrap_init(
-            partial(run, is_jvp and index == 1, rule.call_wrapped), debug_info=rule.debug_info
+            partial(rules.run, rule.call_wrapped, first_tangents.get(index)),
+            debug_info=rule.debug_info,
         )
         for index, rule in enumerate(params["subfuns"])
     )
     return eqn.primitive.bind(*operands, **params)
-
-
-def _run_rule(
-    substitute: Substitute,
-    chosen: Options,
-    convolves: bool,
-    takes_tangents: bool,
-    rule: Callable[..., Any],
-    *args: Any,
-) -> Any:
-    settings: dict[str, Any] = vars(chosen) | {"engines": dict(chosen.engines)}
-    with options(**settings):
-        # Outside jit a backward rule is given real values, and a hook may print or keep them.
-        if not (convolves or is_staging()):
-            return rule(*args)
-        inputs, arrays = Skeleton.of(args, jax.Array)
-        tangents = Skeleton.of(args[len(args) // 2 :], jax.Array)[1] if takes_tangents else []
-        jaxpr, outputs = trace_flat(lambda *tracers: rule(*inputs.fill(tracers)), arrays)
-        return outputs.fill(jaxpr_as_fun(substitute(jaxpr, len(tangents)))(*arrays))

@@ -1,18 +1,34 @@
 """The public function."""
 
 from collections.abc import Callable
-from functools import wraps
-from typing import ParamSpec, TypeVar
+from functools import partial, wraps
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
 
 from .._api import arguments as check
 from .._api.tracing import trace
+from .escapes import Watched
 from .routing import substitute
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
 
 
-def accelerate(fn: Callable[P, Result], implementation: str | None = None) -> Callable[P, Result]:
+class Decorator(Protocol):
+    def __call__(self, fn: Callable[P, Result], /) -> Callable[P, Result]: ...
+
+
+@overload
+def accelerate(
+    fn: Callable[P, Result], implementation: str | None = None
+) -> Callable[P, Result]: ...
+@overload
+def accelerate(*, implementation: str | None = None) -> Decorator: ...
+def accelerate(fn: Any = ..., implementation: str | None = None) -> Any:
     """Returns `fn` with every convolution in it run by this package.
 
     A zero pad and an activation before a convolution, and biases, scales, residuals and
@@ -20,18 +36,33 @@ def accelerate(fn: Callable[P, Result], implementation: str | None = None) -> Ca
     each call, so put `jax.jit` outside.
 
     Args:
-        fn: any function that JAX can trace. Arguments that are not arrays pass through as they
-            are, and updates to the variables of Flax nnx arguments are kept.
+        fn: any function that JAX can trace, and that gives its arrays back in a pytree. Arguments
+            that are not arrays pass through as they are, and updates to refs and to the variables
+            of Flax nnx arguments are kept. Left out, the result is a decorator.
         implementation: as for `conv`.
     """
+    implementation = check.implementation(implementation)
+    if fn is ...:
+        return partial(accelerate, implementation=implementation)
     if not callable(fn):
         raise TypeError(f"accelerate takes a function, got {fn!r}")
-    implementation = check.implementation(implementation)
 
     # A module's attributes must not be copied onto the wrapper.
     @wraps(fn, updated=())
-    def accelerated(*args: P.args, **kwargs: P.kwargs) -> Result:
-        traced = trace(fn, args, kwargs)
-        return traced.run(substitute(implementation, traced.jaxpr))
+    def accelerated(*args: Any, **kwargs: Any) -> Any:
+        watched = Watched(fn)
+        traced = trace(watched, args, kwargs)
+        watched.check((args, kwargs), traced.outputs.others)
+        outputs = jaxpr_as_fun(substitute(implementation, traced.jaxpr))(*traced.arrays)
+        if jax.config.jax_debug_nans:
+            _show_to_debug_nans(outputs)
+        return traced.finish(outputs)
 
     return accelerated
+
+
+def _show_to_debug_nans(outputs: list[Array]) -> None:
+    """JAX turns that check off while it evaluates a jaxpr."""
+    for output in outputs:
+        if jnp.issubdtype(jax.typeof(output).dtype, jnp.inexact):
+            lax.neg(output)

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr
+
+ARRAYS = jax.Array | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,19 @@ class Skeleton:
     leaves: tuple[Any, ...]  # With `...` for each one taken, and the others each in a tuple.
 
     @classmethod
-    def of(cls, tree: Any, kind: Any = jax.Array | np.ndarray) -> tuple["Skeleton", list[Any]]:
-        leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, kind))
-        kept = tuple(... if isinstance(leaf, kind) else (leaf,) for leaf in leaves)
-        return cls(structure, kept), [leaf for leaf in leaves if isinstance(leaf, kind)]
+    def of(cls, tree: Any, kind: Any) -> tuple["Skeleton", list[Any]]:
+        def is_taken(node: Any) -> bool:
+            # JAX has no type for an array of strings or of objects.
+            foreign = isinstance(node, np.ndarray) and node.dtype.kind in "OSUTMm"
+            return isinstance(node, kind) and not foreign
+
+        leaves, structure = jax.tree.flatten(tree, is_leaf=is_taken)
+        kept = tuple(... if is_taken(leaf) else (leaf,) for leaf in leaves)
+        return cls(structure, kept), list(filter(is_taken, leaves))
+
+    @property
+    def others(self) -> list[Any]:
+        return [leaf[0] for leaf in self.leaves if leaf is not ...]
 
     def fill(self, taken: Sequence[Any]) -> Any:
         rest = iter(taken)
@@ -37,13 +48,15 @@ class NnxArguments:
         kinds = (nnx.Pytree, nnx.Variable) if nnx else ()
         self._skeleton, self._objects = Skeleton.of(arguments, kinds)
         split: Any = nnx.split(self._objects) if self._objects else (None, None)
-        self._graph, state = split
-        self.pytree = (self._skeleton.leaves, state)
+        self._graph, self._state = split
+        self.pytree = (self._skeleton.leaves, self._state)
 
     def call(self, fn: Callable[..., Any], pytree: Any) -> tuple[Any, Any]:
         """The results of `fn` on copies made from `pytree`, and the state that it changed."""
         leaves, state = pytree
-        objects = self._nnx.merge(self._graph, state, copy=True) if self._objects else []
+        # The variables in `state` are new already, and a copy would part a ref from its owner.
+        objects = self._nnx.merge(self._graph, state, copy=False) if self._objects else []
+        before = [jax.tree.flatten(old) for _, old in self._flat(state)] if objects else []
         args, kwargs = Skeleton(self._skeleton.structure, leaves).fill(objects)
         results = fn(*args, **kwargs)
         if not objects:
@@ -57,14 +70,24 @@ class NnxArguments:
             )
         changed = [
             (path, new)
-            for (path, old), (_, new) in zip(*map(self._nnx.to_flat_state, (state, after)))
-            if any(a is not b for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new)))
+            for (old_leaves, old_structure), (path, new) in zip(before, self._flat(after))
+            if jax.tree.structure(new) != old_structure
+            or any(a is not b for a, b in zip(old_leaves, jax.tree.leaves(new)))
         ]
         return results, self._nnx.from_flat_state(changed) if changed else None
 
     def update(self, changed: Any) -> None:
-        if changed is not None:
-            self._nnx.update(self._objects, changed)
+        if changed is None:
+            return
+        originals = dict(self._flat(self._state))
+        for path, _ in self._flat(changed):
+            if isinstance(variable := originals[path], self._nnx.Variable):
+                # Unlike `update`, this refuses a variable from outside an enclosing `jit`.
+                variable.set_raw_value(variable.get_raw_value())
+        self._nnx.update(self._objects, changed)
+
+    def _flat(self, state: Any) -> Any:
+        return self._nnx.to_flat_state(state)
 
 
 @dataclass(frozen=True)
@@ -81,9 +104,6 @@ class Traced:
         self.arguments.update(changed)
         return results
 
-    def run(self, jaxpr: ClosedJaxpr) -> Any:
-        return self.finish(jaxpr_as_fun(jaxpr)(*self.arrays))
-
 
 def trace_flat(fn: Callable[..., Any], arrays: Sequence[Any]) -> tuple[ClosedJaxpr, Skeleton]:
     """A jaxpr that gives the arrays among the results of `fn`, and the rest of those results."""
@@ -97,8 +117,9 @@ def trace_flat(fn: Callable[..., Any], arrays: Sequence[Any]) -> tuple[ClosedJax
     return jax.make_jaxpr(flat)(*arrays), found[0]
 
 
-def trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
+def trace(fn: Callable[..., Any], args: Any, kwargs: Any, kind: Any = ARRAYS) -> Traced:
+    """Arguments of another kind, refs among them, are closed over."""
     arguments = NnxArguments((args, kwargs))
-    inputs, arrays = Skeleton.of(arguments.pytree)
+    inputs, arrays = Skeleton.of(arguments.pytree, kind)
     jaxpr, outputs = trace_flat(lambda *tracers: arguments.call(fn, inputs.fill(tracers)), arrays)
     return Traced(jaxpr, arrays, outputs, arguments)

@@ -1,5 +1,5 @@
 """Says how each convolution in a function runs."""
 
-from .rows import explain
+from .running import explain
 
 __all__ = ["explain"]

@@ -2,57 +2,49 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from math import prod
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.extend.core.primitives import conv_general_dilated_p
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._api import general
-from .._api.tracing import trace
 from .._lowering.custom_call import custom_call_p
 from .._model.problem import Problem, unsupported
 from .._model.steps import Step, Steps, operand_name
 from .._primitives.common import GPU_FORMS, OTHER_FORMS, gpu_form
 from .._primitives.convolution import conv_p
 from .._primitives.pullback import pullback_p
-from .._runtime import architecture, is_nvidia, native
-from .report import Report, Row
+from .._runtime import architecture, native
+from .report import Row
 
 _NO_GPU = "not running on an NVIDIA GPU"
 _NOT_ROUTED = "calls lax directly; wrap it in accelerate"
 
 
-def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
-    """Runs `fn(*args, **kwargs)` once, compiled, and reports each convolution in it.
+def rows_of(jaxpr: Jaxpr, on_gpu: bool, devices: int) -> list[Row]:
+    # A jaxpr that several calls share is walked once.
+    @cache
+    def walk(jaxpr: Jaxpr, devices: int) -> list[Row]:
+        rows: list[Row] = []
+        for eqn in dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0].eqns:
+            if eqn.primitive is custom_call_p:
+                rows += _engine_rows(eqn.params["problem"])
+            elif eqn.primitive is conv_general_dilated_p:
+                rows.append(_stock_row(eqn))
+            elif eqn.primitive in GPU_FORMS:
+                rows += _primitive_rows(eqn, on_gpu, devices)
+            else:
+                manual = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes", ()))
+                shards = prod(eqn.params["mesh"].shape[axis] for axis in manual)
+                for inner in jaxprs_in_params(eqn.params):
+                    rows += walk(inner, devices // shards)
+        return rows
 
-    The report prints as a table and iterates as rows. It includes the convolutions left to lax,
-    with the reason. Arguments that are not arrays are passed through as they are.
-    """
-    traced = trace(fn, args, kwargs)
-    compiled = jax.jit(jaxpr_as_fun(traced.jaxpr)).lower(*traced.arrays).compile()
-    traced.finish(jax.block_until_ready(compiled(*traced.arrays)))
-    shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
-    devices = set().union(*(sharding.device_set for sharding in shardings))
-    return Report(tuple(_rows(traced.jaxpr.jaxpr, any(map(is_nvidia, devices)), len(devices))))
-
-
-def _rows(jaxpr: Jaxpr, on_gpu: bool, devices: int) -> Iterator[Row]:
-    for eqn in dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0].eqns:
-        if eqn.primitive is custom_call_p:
-            yield from _engine_rows(eqn.params["problem"])
-        elif eqn.primitive is conv_general_dilated_p:
-            yield _stock_row(eqn)
-        elif eqn.primitive in GPU_FORMS:
-            yield from _primitive_rows(eqn, on_gpu, devices)
-        else:
-            manual = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes", ()))
-            shards = prod(eqn.params["mesh"].shape[axis] for axis in manual)
-            for inner in jaxprs_in_params(eqn.params):
-                yield from _rows(inner, on_gpu, devices // shards)
+    return walk(jaxpr, devices)
 
 
 def _types(atoms: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
@@ -73,7 +65,7 @@ def _primitive_rows(eqn: JaxprEqn, on_gpu: bool, devices: int) -> list[Row]:
     form: Callable[..., Any] = partial(OTHER_FORMS[eqn.primitive], **eqn.params)
     if on_gpu:
         form = gpu_form(eqn.primitive, eqn.params, devices, architecture(jax.local_devices()[0]))
-    rows = list(_rows(jax.make_jaxpr(form)(*_types(eqn.invars)).jaxpr, on_gpu, devices))
+    rows = rows_of(jax.make_jaxpr(form)(*_types(eqn.invars)).jaxpr, on_gpu, devices)
     if rows or eqn.primitive is not conv_p:
         return rows
     if problem and problem.op == "wgrad" and problem.geometry.copies > 1:

@@ -1,5 +1,7 @@
 """Flax nnx, whose modules change in place."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,6 +68,56 @@ def test_changes_that_cannot_be_kept_are_refused():
         jcc.accelerate(lambda model: setattr(model, "extra", nnx.Param(X)))(model)
     with pytest.raises(Exception, match="trace level"):
         jcc.accelerate(model)(X)
+
+
+# A variable, and what a call does to it.
+UPDATES = {
+    "filled": (lambda: nnx.Cache(None), lambda v, x: v.set_value(x)),
+    "emptied": (lambda: nnx.Cache(jnp.ones(2)), lambda v, x: v.set_value(None)),
+    "lengthened": (
+        lambda: nnx.Cache((jnp.ones(2),)),
+        lambda v, x: v.set_value((*v.get_value(), x)),
+    ),
+    "shortened": (
+        lambda: nnx.Cache((jnp.ones(2),) * 3),
+        lambda v, x: v.set_value(v.get_value()[:-1]),
+    ),
+    "key_renamed": (lambda: nnx.Cache({"a": 1}), lambda v, x: v.set_value({"b": 1})),
+    "list_in_place": (lambda: nnx.Cache([]), lambda v, x: v.get_raw_value().append(x)),
+    "python_number": (lambda: nnx.Cache(0), lambda v, x: v.set_value(v.get_value() + 1)),
+    "ref": (lambda: nnx.Cache(jnp.ones(2), ref=True), lambda v, x: v.__setitem__(..., v[...] + x)),
+}
+
+
+@pytest.mark.parametrize(("first", "update"), UPDATES.values(), ids=UPDATES)
+@pytest.mark.parametrize("run", [jcc.accelerate, lambda fn: partial(jcc.explain, fn)])
+def test_any_update_of_a_variable_is_kept(run, first, update):
+    def values(fn):
+        model = nnx.Dict(cache=first())
+        for x in (jnp.arange(2.0), jnp.full(2, 5.0)):
+            fn(model, x)
+        raw = model.cache.get_raw_value()
+        return type(raw), jax.tree.map(
+            lambda leaf: np.asarray(leaf).tolist(), model.cache.get_value()
+        )
+
+    def fn(model, x):
+        update(model.cache, x)
+
+    assert values(run(fn)) == values(fn)
+
+
+def test_a_model_from_outside_jit_is_not_given_tracers():
+    model = Stateful()
+    with pytest.raises(Exception, match="trace level"):
+        jax.jit(lambda x: jcc.accelerate(loss)(model, x))(X)
+    assert not model.norm.mean[...].any()
+
+
+def test_explain_leaves_a_model_of_shapes_as_it_is():
+    model = nnx.eval_shape(Stateful)
+    assert len(jcc.explain(loss, model, X)) == 1
+    assert isinstance(model.norm.mean.get_value(), jax.ShapeDtypeStruct)
 
 
 def test_explain_runs_the_function_once():

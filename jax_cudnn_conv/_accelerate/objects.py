@@ -1,0 +1,62 @@
+"""Routes the convolutions in a primitive object, as `jax.experimental.hijax` defines them.
+
+`lax.custom_root` is one. Such an object holds no jaxpr: its methods make equations when they run.
+"""
+
+from collections.abc import Callable
+from copy import copy
+from functools import cache, partialmethod
+from typing import Any
+
+import jax
+
+from .equations import contents
+from .rules import Rules
+
+# The methods that take and give pytrees, each with its first argument that holds tangents.
+_METHODS = {
+    "expand": None,
+    "jvp": 1,
+    "lin": None,
+    "linearized": 1,
+    "vjp_fwd": None,
+    "vjp_bwd_retval": None,
+    "vjp_bwd_retval_logs": None,
+}
+_RULES = "jax_cudnn_conv_rules"
+
+
+def with_params(primitive: Any, **changes: Any) -> Any:
+    changed = copy(primitive)
+    vars(changed).update(changes, params=primitive.params | changes)
+    return changed
+
+
+def with_routed_methods(primitive: Any, rules: Rules) -> Any:
+    types = [*primitive.in_avals_flat, *primitive.out_avals_flat]
+    if _RULES in primitive.params or not all(isinstance(t, jax.core.ShapedArray) for t in types):
+        return primitive
+    expansion = jax.make_jaxpr(lambda *flat: primitive.expand(*primitive.in_tree.unflatten(flat)))
+    convolves = contents(expansion(*primitive.in_avals_flat)).convolves
+    if not (convolves or any(map(callable, primitive.params.values()))):
+        return primitive
+    routed = with_params(primitive, **{_RULES: rules._replace(convolves=convolves)})
+    routed.__class__ = _routed_class(type(primitive))
+    return routed
+
+
+@cache
+def _routed_class(base: type) -> type:
+    methods = {
+        name: partialmethod(_run_method, getattr(base, name), first_tangent)
+        for name, first_tangent in _METHODS.items()
+        if hasattr(base, name)
+    }
+    return type(base.__name__, (base,), methods)
+
+
+def _run_method(
+    self: Any, method: Callable[..., Any], first_tangent: int | None, *args: Any
+) -> Any:
+    rules: Rules = self.params[_RULES]
+    return rules.run(method.__get__(self), first_tangent, *args)
