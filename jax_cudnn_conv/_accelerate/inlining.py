@@ -89,13 +89,18 @@ def close_jits(
     """
     needed = {atom for atom in results if isinstance(atom, Var)}
     kept: list[JaxprEqn] = []
-    end = sum(len(span.eqns) for span in spans)
+    opened_eqns = [eqn for span in spans for eqn in span.eqns]
+    # A jit may be given one of these without reading it.
+    gone = {var for position in changes for var in opened_eqns[position].outvars}
+    gone -= {var for eqn in changes.values() if eqn for var in eqn.outvars}
+    end = len(opened_eqns)
     for original, eqns in reversed(spans):
         positions = range(end - len(eqns), end)
         end = positions.start
         inside = {var for eqn in eqns for var in eqn.outvars} - set(original.outvars)
         current: list[JaxprEqn | None] = [original]
-        if inside & needed or any(position in changes for position in positions):
+        lacks_input = any(isinstance(atom, Var) and atom in gone for atom in original.invars)
+        if inside & needed or lacks_input or any(position in changes for position in positions):
             current = [changes.get(position, eqn) for position, eqn in zip(positions, eqns)]
         for eqn in reversed(current):
             if eqn and (needed.intersection(eqn.outvars) or not _only_prepares(eqn)):

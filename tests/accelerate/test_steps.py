@@ -176,6 +176,10 @@ PROGRAMS = {
         lambda x, w, b, r: jax.jit(lambda z: relu(z + b))(jax.jit(conv)(x, w)),
         "bias relu",
     ),
+    "given_to_a_jit_that_ignores_it": (
+        lambda x, w, b, r: jax.jit(lambda y, _: jnp.cumsum(y, 1))(relu(z := conv(x, w)), z),
+        "relu",
+    ),
     "jit_with_constants": (with_closed_over_weights, "residual relu"),
     "input_of_the_function": (lambda x, w, b, r: conv(silu(x), w), "input_silu"),
     "input_before_a_pad": (

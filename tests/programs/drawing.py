@@ -1,0 +1,219 @@
+"""Draws a small program: convolutions among views, arithmetic, shared values and nested calls.
+
+Each part takes a `Draw`, the current value and the `Scope`, and gives the next value. All values
+have the elements of a cube, so a step along a wrong axis is no error, but a wrong number.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_cudnn_conv._model.kinds import ACTIVATIONS
+
+from ..support.cases import normal
+
+CUBE = (4, 4, 4, 4)
+SHAPES = [CUBE, (1, *CUBE), (4, 16, 4), (64, 4), (4, 4, 16), (4, 4, 4, 2, 2), (2, 8, 4, 1, 4)]
+# 16-bit rounding moves values across a kink, and then no two programs' gradients agree.
+KINKED = ("relu", "leaky_relu", "elu", "relu6", "hard_sigmoid", "hard_swish")
+MAX_DEPTH = 2
+
+
+class Scope(NamedTuple):
+    weights: Any
+    numbers: Any  # Near 1, to cut biases, scales and parameters from.
+    earlier: tuple
+
+
+def inputs(seed):
+    """A value and a scope, of numbers that every dtype holds exactly."""
+    x, other = (normal([seed, i], *CUBE) for i in range(2))
+    weights = normal([seed, 2], 2, 3, 3, 4, 4, scale=0.15)
+    scope = Scope(weights, 1 + normal([seed, 3], 2 * prod(CUBE), scale=0.2), (other,))
+    return jax.tree.map(lambda array: np.round(array * 32) / 32, (x, scope))
+
+
+@dataclass
+class Draw:
+    rng: np.random.Generator
+    narrow: Any  # The dtype that casts go to and from.
+    smooth: bool
+    depth: int = 0
+
+    def one_of(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def function(self, length):
+        """Of a value and a scope. It draws the same parts whenever it is traced."""
+        seed = self.rng.integers(2**32)
+
+        def function(h, scope):
+            draw = Draw(np.random.default_rng(seed), self.narrow, self.smooth, self.depth + 1)
+            return sequence(draw, h, scope, length)[0].reshape(h.shape).astype(h.dtype)
+
+        return function
+
+
+def program(seed, narrow, smooth):
+    def run(x, scope):
+        draw = Draw(np.random.default_rng(seed), narrow, smooth)
+        h, scope = sequence(draw, x.astype(narrow), scope, draw.one_of(0, 1, 2))
+        h, scope = sequence(draw, convolution(draw, h, scope), scope, draw.one_of(2, 4, 6))
+        return (h, draw.one_of(*scope.earlier)) if draw.chance(0.2) else (h,)
+
+    return run
+
+
+def sequence(draw, h, scope, length):
+    parts = [convolution, view, arithmetic, activation] * 3 + [arithmetic, cast, reduction]
+    parts += [nested] * 3 * (draw.depth < MAX_DEPTH)
+    for _ in range(length):
+        scope = scope._replace(earlier=(*scope.earlier, h))
+        h = draw.one_of(*parts)(draw, h, scope)
+    return h, scope
+
+
+def convolution(draw, h, scope):
+    """There are few shapes, since a GPU plans and compiles for each."""
+    h, both = h.reshape(CUBE), scope.weights.astype(h.dtype)
+    w = both[draw.one_of(0, 1)]
+
+    def conv(x, w, padding="SAME", layout="NHWC", **keywords):
+        numbers = (layout, "HWIO", layout)
+        return lax.conv_general_dilated(
+            x, w, (1, 1), padding, dimension_numbers=numbers, **keywords
+        )
+
+    def padded():
+        widths = [(0, 0), draw.one_of((1, 1), (2, 0)), (1, 1), (0, 0)]
+        return conv(jnp.pad(h, widths, constant_values=draw.one_of(0, 0, 1)), w, "VALID")
+
+    return draw.one_of(
+        lambda: conv(h, w),
+        lambda: conv(h, w, preferred_element_type=draw.one_of(None, jnp.float32)),
+        lambda: conv(h, w, layout="NCHW"),
+        lambda: conv(h, 2 * w[:, :, :1], feature_group_count=4),
+        lambda: conv(h[:, :2, :2], w, [(2, 1)] * 2, lhs_dilation=(2, 2)),
+        lambda: jax.vmap(lambda x: conv(x[None], w)[0])(h),
+        lambda: jax.vmap(conv)(h.reshape(2, 2, 4, 4, 4), both),
+        # One whose result has the shape of a bias for each sample.
+        lambda: conv(h, w) + conv(h[:, :1, :1], w),
+        padded,
+    )()
+
+
+def view(draw, h, scope):
+    return draw.one_of(
+        lambda: h.reshape(draw.one_of(*SHAPES)),
+        lambda: h.transpose(draw.rng.permutation(h.ndim)),
+        lambda: lax.reshape(h, CUBE, draw.rng.permutation(h.ndim).tolist()),
+        lambda: jnp.expand_dims(h.squeeze(), draw.one_of(0, 1, -1)),
+        lambda: lax.broadcast_in_dim(h.reshape(CUBE), CUBE, draw.rng.permutation(4).tolist()),
+        lambda: jnp.flip(h, draw.one_of(0, -1)),
+    )()
+
+
+def cast(draw, h, scope):
+    return h.astype(draw.one_of(draw.narrow, jnp.float32))
+
+
+def parameter(draw, h, scope):
+    """Numbers that vary along some of the value's axes."""
+    axes = draw.one_of([-1], [-1], [0, -1], [1], [0], [], [-2, -1], range(1, h.ndim))
+    shape = [n if {i, i - h.ndim} & set(axes) else 1 for i, n in enumerate(h.shape)]
+    start = draw.rng.integers(prod(CUBE))
+    numbers = scope.numbers[start : start + prod(shape)]
+    numbers = numbers.astype(draw.one_of(h.dtype, h.dtype, jnp.float32))
+    return draw.one_of(
+        lambda: numbers.reshape(shape),
+        lambda: numbers.reshape(shape[::-1]).T,
+        lambda: jnp.broadcast_to(numbers.reshape(shape), h.shape),
+    )()
+
+
+def arithmetic(draw, h, scope):
+    def shared():
+        value = draw.one_of(*scope.earlier)
+        return (view(draw, value, scope) if draw.chance(0.2) else value).reshape(h.shape)
+
+    other, operations = draw.one_of(
+        (lambda: parameter(draw, h, scope), (jnp.add, jnp.multiply, jnp.subtract)),
+        (lambda: parameter(draw, h, scope), (jnp.add, jnp.multiply)),
+        (lambda: draw.one_of(0.5, -1.25, 1, 0), (jnp.add, jnp.multiply, jnp.subtract)),
+        (shared, (jnp.add, jnp.add, jnp.subtract)),
+        (lambda: jnp.tanh(shared()), (jnp.add, jnp.multiply)),
+        (lambda: convolution(draw, shared(), scope).reshape(h.shape), (jnp.add,)),
+    )
+    operands = h, other()
+    result = draw.one_of(*operations)(*operands[:: draw.one_of(1, -1)])
+    return result / 1.5 if draw.chance(0.1) else result
+
+
+def activation(draw, h, scope):
+    if draw.chance(0.2):
+        # Near misses of the table's.
+        smooth = [lambda z: z * jax.nn.sigmoid(1.7 * z), lambda z: z * jnp.tanh(z), jnp.sin]
+        kinked = [lambda z: jnp.maximum(z, 0), lambda z: jnp.where(z > 0, z, 0.5 * z)]
+        return draw.one_of(*smooth, *kinked * (not draw.smooth))(h)
+    row = ACTIVATIONS[draw.one_of(*(k for k in ACTIVATIONS if not (draw.smooth and k in KINKED)))]
+    if row.operand_gradient:
+        return row.function(h, parameter(draw, h, scope))
+    return row.function(h, draw.one_of(0.25, 1.0, -0.5)) if row.constant else row.function(h)
+
+
+def reduction(draw, h, scope):
+    axes = draw.one_of(0, -1, tuple(range(1, h.ndim - 1)), None)
+    reduced = jnp.mean(h, axes, keepdims=True)
+    return draw.one_of(h, draw.one_of(*scope.earlier).reshape(h.shape)) - reduced
+
+
+def nested(draw, h, scope):
+    f = draw.function(draw.one_of(1, 2, 3))
+    wrappers = [_jit, _jit, _checkpoint, _cond, _scan, _own_jvp]
+    # JAX cannot take a custom_vjp in forward mode, which an enclosing rule might ask for.
+    wrappers += [_own_vjp, _gradient] * (draw.depth == 0)
+    return draw.one_of(*wrappers)(draw, f)(h, scope)
+
+
+def _jit(draw, f):
+    return jax.jit(f)
+
+
+def _checkpoint(draw, f):
+    return jax.checkpoint(f)
+
+
+def _cond(draw, f):
+    return partial(lax.cond, jnp.asarray(draw.chance(0.5)), f, draw.function(1))
+
+
+def _scan(draw, f):
+    return lambda h, scope: lax.scan(lambda h, _: (f(h, scope), None), h, length=2)[0]
+
+
+def _own_jvp(draw, f):
+    """The rule is another function's, so that losing it shows."""
+    ruled = jax.custom_jvp(f)
+    other = draw.function(2)
+    ruled.defjvp(lambda primals, tangents: (f(*primals), jax.jvp(other, primals, tangents)[1]))
+    return ruled
+
+
+def _own_vjp(draw, f):
+    ruled = jax.custom_vjp(f)
+    other = draw.function(2)
+    ruled.defvjp(lambda *args: (f(*args), args), lambda args, dy: jax.vjp(other, *args)[1](dy))
+    return ruled
+
+
+def _gradient(draw, f):
+    return lambda h, scope: jax.vjp(lambda h: f(h, scope), h)[1](jnp.tanh(h))[0]
