@@ -12,6 +12,7 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import find_top_trace
 
 from .equations import is_staging
@@ -65,9 +66,9 @@ def _holder(trace: Any, roots: Iterable[Any]) -> str | None:
         seen[id(item)] = item
         if issubclass(type(item), jax.core.Tracer):
             if any(part is trace for part in gc.get_referents(item)):
-                return type(holder).__name__
+                return "Ref" if isinstance(holder, jax.Ref) else type(holder).__name__
         else:
-            # The innermost object of a user's class says more than the dict that it keeps.
+            # These would tell a user nothing, unlike the object that they hold.
             holder = item if type(holder) in (tuple, FunctionType, CellType) else holder
             waiting.extend((part, holder) for part in _parts(item)[:_MAX_OBJECTS])
     return None
@@ -78,6 +79,8 @@ def _parts(item: Any) -> list[Any]:
     kind = type(item)
     if kind is FunctionType:
         return [*(item.__closure__ or ()), item.__defaults__]
+    if kind is np.ndarray:
+        return list(item.flat) if item.dtype == object else []
     library = str(kind.__module__).partition(".")[0]
     if issubclass(kind, _CONTAINERS) or not (
         library in ("builtins", "functools", "jax", "jaxlib") or issubclass(kind, type | ModuleType)

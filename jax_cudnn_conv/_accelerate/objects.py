@@ -41,7 +41,8 @@ def with_routed_methods(primitive: Any, rules: Rules) -> Any:
     if not (convolves or any(map(callable, primitive.params.values()))):
         return primitive
     routed = with_params(primitive, **{_RULES: rules._replace(convolves=convolves)})
-    routed.__class__ = _routed_class(type(primitive))
+    base: type = type(primitive)
+    routed.__class__ = _routed_class(base)
     return routed
 
 

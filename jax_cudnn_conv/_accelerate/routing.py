@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 from jax.extend.core.primitives import conv_general_dilated_p
 
@@ -99,11 +99,7 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
 
 def _run_layer(layer: Layer, implementation: str | None, *inputs: Array) -> list[Array]:
     with allowing(layer.dtype):
-        result = layer.run(implementation, *inputs)
-    if is_staging():
-        # checkify looks for NaN only in the results of lax's primitives. Unused, this is dropped.
-        lax.add(result, result)
-    return [result]
+        return [layer.run(implementation, *inputs)]
 
 
 def _run_nested(eqn: JaxprEqn, implementation: str | None, *operands: Any) -> Sequence[Array]:

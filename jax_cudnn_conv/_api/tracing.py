@@ -24,7 +24,7 @@ class Skeleton:
         def is_taken(node: Any) -> bool:
             # JAX has no type for an array of strings or of objects.
             foreign = isinstance(node, np.ndarray) and node.dtype.kind in "OSUTMm"
-            return isinstance(node, kind) and not foreign
+            return isinstance(node, kind) and not (foreign or isinstance(node, jax.Ref))
 
         leaves, structure = jax.tree.flatten(tree, is_leaf=is_taken)
         kept = tuple(... if is_taken(leaf) else (leaf,) for leaf in leaves)
@@ -37,6 +37,11 @@ class Skeleton:
     def fill(self, taken: Sequence[Any]) -> Any:
         rest = iter(taken)
         return self.structure.unflatten(next(rest) if x is ... else x[0] for x in self.leaves)
+
+
+def _differ(old: tuple[list[Any], Any], new: tuple[list[Any], Any]) -> bool:
+    """Of two flattened pytrees."""
+    return old[1] != new[1] or any(a is not b for a, b in zip(old[0], new[0]))
 
 
 class NnxArguments:
@@ -70,9 +75,8 @@ class NnxArguments:
             )
         changed = [
             (path, new)
-            for (old_leaves, old_structure), (path, new) in zip(before, self._flat(after))
-            if jax.tree.structure(new) != old_structure
-            or any(a is not b for a, b in zip(old_leaves, jax.tree.leaves(new)))
+            for old, (path, new) in zip(before, self._flat(after))
+            if _differ(old, jax.tree.flatten(new))
         ]
         return results, self._nnx.from_flat_state(changed) if changed else None
 
@@ -110,7 +114,7 @@ def trace_flat(fn: Callable[..., Any], arrays: Sequence[Any]) -> tuple[ClosedJax
     found: list[Skeleton] = []
 
     def flat(*tracers: Any) -> list[Any]:
-        outputs, output_arrays = Skeleton.of(fn(*tracers), jax.Array)
+        outputs, output_arrays = Skeleton.of(fn(*tracers), jax.Array | jax.core.Tracer)
         found.append(outputs)
         return output_arrays
 

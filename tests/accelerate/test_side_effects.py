@@ -29,12 +29,18 @@ class Box:
 @eager_and_jitted
 @pytest.mark.parametrize(
     "wrap",
-    [Box, lambda y: [{"a": Box([y])}], lambda y: SimpleNamespace(y=y), lambda y: lambda: y],
+    [
+        Box,
+        lambda y: [{"a": Box([y])}],
+        lambda y: SimpleNamespace(y=y),
+        lambda y: lambda: y,
+        lambda y: np.fromiter([y], object),
+    ],
 )
 def test_arrays_outside_a_pytree_are_refused(outer, wrap):
     fast = jcc.accelerate(lambda x: wrap(conv(x, W)))
     with pytest.raises(TypeError, match="not a pytree"):
-        outer(lambda x: fast(x) and None)(X)
+        outer(lambda x: [fast(x)].clear())(X)
 
 
 def test_an_object_may_carry_the_caller_s_own_tracers():
@@ -113,6 +119,13 @@ def test_a_ref_is_read_and_written_in_order(outer):
     assert_trees_close(found[...], expected[...])
 
 
+def test_a_token_can_be_returned():
+    def fn(x):
+        return jax.lax.create_token(), conv(x, W)
+
+    assert_trees_close(jax.jit(jcc.accelerate(fn))(X)[1], conv(X, W))
+
+
 def test_arrays_that_jax_has_no_type_for_pass_through():
     names = np.array(["cat", "dog"])
     assert jcc.accelerate(lambda x, names: (conv(x, W), names))(X, names)[1] is names
@@ -133,6 +146,13 @@ def test_checks_for_nan_still_see_one(fn):
     assert "nan generated" in error.get()
     with jax.debug_nans(), pytest.raises(FloatingPointError):
         jcc.accelerate(fn)(X)
+
+
+def test_checkify_sees_a_nan_in_a_gradient():
+    def weight_gradient(w):
+        return jax.vjp(jcc.accelerate(lambda w: conv(0 * X, w)), w)[1](HUGE)
+
+    assert "nan generated" in checkify.checkify(weight_gradient, checkify.nan_checks)(W)[0].get()
 
 
 def test_checkify_finds_no_fault_where_there_is_none():
