@@ -29,7 +29,9 @@ def _plain_settings() -> dict[str, Any]:
 
 def is_plain_jit(eqn: JaxprEqn) -> bool:
     """Whether it is small, and means no more than its equations: no shardings, donation or such."""
-    if eqn.primitive.name != "jit" or eqn.effects or eqn.ctx.compute_type or eqn.ctx.xla_metadata:
+    if eqn.primitive.name != "jit" or eqn.effects or eqn.ctx.xla_metadata:
+        return False
+    if getattr(eqn.ctx, "compute_type", None):  # From JAX 0.12 on, that is an equation of its own.
         return False
     return contents(eqn.params["jaxpr"]).size <= _MAX_SIZE and all(
         all(item in plain for item in eqn.params[name])
