@@ -19,7 +19,7 @@ from ..support.cases import Case, as_if_large
 from ..support.platforms import KERNELS, cuda_text, finish, problems_in, run_python, start_python
 
 pytestmark = pytest.mark.gpu
-STEPS = {"bias": "sample", "scale": "channel", "residual": "before", "activation": "leaky_relu"}
+STEPS = {"scale": "channel", "residual": "before", "activation": "leaky_relu"}
 
 
 def rows_of(case):
@@ -69,6 +69,21 @@ def test_groups_of_48_channels_have_a_tensor_core_engine():
     assert re.match(r"cudnn:eng[1-9]", row.engine)
 
 
+def test_float32_results_of_16_bit_data_have_cudnn_engines():
+    case = as_block(DENSE, residual="before", wide=("w", "operands", "y"), precision="default")
+    case.check()
+    assert {rows_of(case)[op].implementation for op in ("fprop", "dgrad", "wgrad")} == {"cudnn"}
+
+
+def test_a_1d_layer_is_offered_to_cudnn_as_a_column_and_as_a_row():
+    case = Case((4, 100, 64), (3,), 128, dtype="float16")
+    firsts = {n.endswith("_column"): n for n in reversed(engines_for(case, "fprop")) if "eng" in n}
+    assert len(firsts) == 2
+    for name in firsts.values():
+        with jcc.options(engines={"fprop": name}):
+            case.check()
+
+
 def test_without_autotune_nothing_is_timed():
     with jcc.options(autotune=False):
         assert {row.time for row in rows_of(DENSE).values()} == {None}
@@ -89,6 +104,7 @@ def engines_for(case, op):
         (DENSE, "fprop", {"cudnn", "cudnn_fused", "direct"}),
         (DENSE.but(activation="gelu"), "fprop", {"cudnn", "cudnn_fused", "direct"}),
         (as_block(DENSE, **STEPS), "fprop", {"cudnn", "cudnn_fused", "direct"}),
+        (as_block(DENSE, bias="sample"), "fprop", {"cudnn", "direct"}),
         (as_block(DENSE, activation="snake"), "fprop", {"cudnn", "direct"}),
         (as_block(DEPTHWISE, input_activation="silu"), "fprop", {"stencil", "split", "direct"}),
         (as_block(DEPTHWISE, input_activation="silu"), "wgrad", {"stencil", "split", "direct"}),

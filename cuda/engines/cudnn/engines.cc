@@ -63,8 +63,7 @@ class CudnnEngine : public Engine {
       : plan_(std::move(plan)), result_(problem.result()), copies_(transposed_operands(problem)) {
     for (const Transposed& copy : copies_)
       transposes_.emplace_back(device, problem.type(copy.role));
-    if (!problem.epilogue.empty() && !(fused && cudnn_has_steps(problem)))
-      epilogue_.emplace(device, problem);
+    if (!problem.epilogue.empty() && !fused) epilogue_.emplace(device, problem);
   }
 
   void run(CUstream stream, const Buffers& buffers) const override {
@@ -97,7 +96,7 @@ class CudnnEngine : public Engine {
 };
 
 Problem graph_problem(const Problem& problem, bool fused) {
-  Problem inner = fused && cudnn_has_steps(problem) ? problem : problem.linear(problem.op);
+  Problem inner = fused ? problem : problem.linear(problem.op);
   inner.workspace -= total_bytes(transposed_operands(problem));
   inner.taps_major = false;
   return inner;
@@ -105,9 +104,24 @@ Problem graph_problem(const Problem& problem, bool fused) {
 
 // Fused graphs of narrow groups are many times slower than their parts, and slow to compile.
 bool worth_fusing(const Problem& p) {
-  bool has_work = (!p.epilogue.empty() && cudnn_has_steps(p)) || p.wide(p.result());
-  return has_work && !runs_channel_first(p) && p.channels / p.groups >= 8 &&
-         p.features / p.groups >= 8;
+  return !p.epilogue.empty() && cudnn_has_steps(p) && !runs_channel_first(p) &&
+         p.channels / p.groups >= 8 && p.features / p.groups >= 8;
+}
+
+// cuDNN has no 1D convolution. Which engines take one depends on whether it is a row or a column.
+// Each way comes with the ending of its engines' names.
+std::vector<std::pair<Problem, std::string>> orientations(Problem row) {
+  constexpr std::string_view kColumn = "_column";
+  auto flat = [](const Axis& a) { return a.x == 1 && a.y == 1 && a.window == 1 && a.pad_low == 0; };
+  if (!flat(row.axes[0]) || !flat(row.axes[1]) || flat(row.axes[2])) return {{row, ""}};
+  Problem column = row;
+  column.rank = std::max(2, row.rank);
+  std::swap(column.axes[1], column.axes[2]);
+  // A forced engine is looked for only where its name says.
+  size_t ending = row.engine.find(kColumn);
+  column.engine = ending == row.engine.npos ? "" : row.engine.substr(0, ending);
+  if (ending != row.engine.npos) row.engine.clear();
+  return {{column, std::string(kColumn)}, {row, ""}};
 }
 
 template <bool kFused>
@@ -120,15 +134,20 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
     return {};
   }
   std::vector<Candidate> list;
-  auto [compiled, precompiled] = timed_quota(device, problem, rejections);
-  for (const CudnnConfig& config : cudnn_configs(device, inner, kFused, rejections)) {
-    bool timed =
-        config.list != CudnnList::kFallback && (config.compiles ? compiled : precompiled)-- > 0;
-    list.push_back({(kFused ? "cudnn_fused:" : "cudnn:") + config.tag,
-                    timed ? Tier::kTimed : Tier::kFallback, [&device, problem, inner, config] {
-                      return std::make_unique<CudnnEngine>(device, problem, kFused,
-                                                           build_cudnn_plan(device, inner, config));
-                    }});
+  Quota quota = timed_quota(device, problem, rejections);
+  auto ways = orientations(inner);
+  for (const auto& [way, ending] : ways) {
+    int64_t compiled = ceil_div(quota.compiled, ways.size()), precompiled = quota.precompiled;
+    for (const CudnnConfig& config : cudnn_configs(device, way, rejections)) {
+      bool timed =
+          config.list != CudnnList::kFallback && (config.compiles ? compiled : precompiled)-- > 0;
+      list.push_back({(kFused ? "cudnn_fused:" : "cudnn:") + config.tag + ending,
+                      timed ? Tier::kTimed : Tier::kFallback,
+                      [&device, problem, way = way, config] {
+                        return std::make_unique<CudnnEngine>(device, problem, kFused,
+                                                             build_cudnn_plan(device, way, config));
+                      }});
+    }
   }
   return list;
 }

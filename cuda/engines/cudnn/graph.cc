@@ -46,7 +46,7 @@ fe::DataType_t data_type(Dtype dtype) {
 
 class Graph : public fe::graph::Graph {
  public:
-  explicit Graph(const Problem& problem, bool fused = false) : problem_(problem), fused_(fused) {
+  explicit Graph(const Problem& problem) : problem_(problem) {
     [[maybe_unused]] static void* opened = fe::cudnn_dlhandle = library_handle(Library::kCudnn);
   }
 
@@ -97,7 +97,7 @@ class Graph : public fe::graph::Graph {
   void borrow_configs_of_one_group(cudnnHandle_t handle) {
     Problem part = problem_;
     part.channels /= part.groups, part.features /= part.groups, part.groups = 1;
-    Graph lender(part, fused_);
+    Graph lender(part);
     lender.find_configs(handle, CudnnList::kHeuristicA);
     for (int i = 0; i < lender.get_execution_plan_count(); ++i) {
       int64_t engine;
@@ -193,7 +193,8 @@ class Graph : public fe::graph::Graph {
       Tensor operand = step.extent == Extent::kNone ? nullptr : input(operand_of(i));
       value = step_builders().at(step.kind)(graph, value, operand, step.constant);
     }
-    return fused_ && !done ? graph.apply(Mode::IDENTITY, value) : value;
+    // Only the engines for graphs with steps write a wider dtype than they read.
+    return !done && problem_.wide(problem_.result()) ? graph.apply(Mode::IDENTITY, value) : value;
   }
 
   void describe() {
@@ -216,7 +217,6 @@ class Graph : public fe::graph::Graph {
   }
 
   Problem problem_;
-  bool fused_;
 };
 
 class CudnnPlan : public Engine {
@@ -261,15 +261,16 @@ class CudnnPlan : public Engine {
 
 bool cudnn_has_steps(const Problem& problem) {
   return std::all_of(problem.epilogue.begin(), problem.epilogue.end(), [](const Step& step) {
-    return !step.pulls_back && step_builders().count(step.kind);
+    // In cuDNN 9.19 the engines accept an operand for each sample, and then fault.
+    return !step.pulls_back && step.extent != Extent::kSample && step_builders().count(step.kind);
   });
 }
 
-std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem, bool fused,
+std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
                                        Rejections& rejections) {
   CompileSlot slot;
   CudnnHandles::Loan handle(device);
-  std::string family = fused ? "cudnn_fused" : "cudnn";
+  std::string family = problem.epilogue.empty() ? "cudnn" : "cudnn_fused";
   std::string prefix = family + ":";
   std::string forced =
       starts_with(problem.engine, prefix) ? problem.engine.substr(prefix.size()) : "";
@@ -278,7 +279,7 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem, b
   for (auto [list, label] : kLists) {
     if (list == CudnnList::kOneGroup && problem.groups == 1) continue;
     if (list == CudnnList::kHeuristicB && (forced.empty() || seen.count(forced))) continue;
-    Graph graph(problem, fused);
+    Graph graph(problem);
     try {
       graph.find_configs(handle, list);
     } catch (const std::exception& error) {
@@ -290,7 +291,7 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem, b
       if (!seen.insert(tag).second) continue;
       fe::error_t status = graph.check_config(i);
       if (status.is_good()) {
-        configs.push_back({tag, list, i, graph.compiles(i), fused});
+        configs.push_back({tag, list, i, graph.compiles(i)});
       } else {
         // The frontend says only this much of an engine that its notes bar.
         bool barred = status.get_message() == "Deselecting execution plan";
@@ -308,7 +309,7 @@ std::unique_ptr<Engine> build_cudnn_plan(Device& device, const Problem& problem,
                                          const CudnnConfig& config) {
   CompileSlot slot;
   CudnnHandles::Loan handle(device);
-  auto graph = std::make_unique<Graph>(problem, config.fused);
+  auto graph = std::make_unique<Graph>(problem);
   graph->find_configs(handle, config.list);
   if (config.index >= graph->get_execution_plan_count() || graph->tag(config.index) != config.tag) {
     throw std::runtime_error("cuDNN no longer offers it");

@@ -18,16 +18,14 @@ struct CudnnConfig {
   CudnnList list;
   int index;      // Its place in that list.
   bool compiles;  // Building it runs a compiler.
-  bool fused;
 };
 
 // Whether a graph can hold every step of the epilogue.
 bool cudnn_has_steps(const Problem& problem);
 
 // The configurations whose numerics and workspace suit the problem, in cuDNN's order.
-// Here w is always (K, *window, C / groups). A `fused` graph has the epilogue, or else a step that
-// does nothing, which opens the engines that write a wider dtype than they read.
-std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem, bool fused,
+// Here w is always (K, *window, C / groups).
+std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
                                        Rejections& rejections);
 std::unique_ptr<Engine> build_cudnn_plan(Device& device, const Problem& problem,
                                          const CudnnConfig& config);
