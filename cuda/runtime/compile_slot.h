@@ -13,6 +13,8 @@ inline int usable_cores() {
   return sched_getaffinity(0, sizeof set, &set) == 0 ? std::max(1, CPU_COUNT(&set)) : 1;
 }
 
+inline int compile_slots() { return std::min(usable_cores(), 32); }
+
 // Held around work that keeps a core busy, so that a whole model's candidates queue for the cores.
 // A holder must not wait for anything that needs another slot.
 class CompileSlot {
@@ -33,7 +35,7 @@ class CompileSlot {
   struct Pool {
     std::mutex mutex;
     std::condition_variable freed;
-    int free = std::min(usable_cores(), 32);
+    int free = compile_slots();
   };
   static Pool& pool() {
     static Pool& shared = *new Pool;

@@ -5,6 +5,25 @@
 
 namespace jcc {
 
+namespace {
+
+constexpr int64_t kReserveBytes = 512 << 20;
+
+}  // namespace
+
+int64_t Device::free_memory() const {
+  size_t free, total;
+  JCC_DRIVER(cuMemGetInfo, &free, &total);
+  return free;
+}
+
+bool Device::has_free_memory(int64_t bytes) const { return free_memory() >= bytes + kReserveBytes; }
+
+void Device::require_free_memory(int64_t bytes) const {
+  if (!has_free_memory(bytes))
+    throw OutOfMemory(std::to_string(free_memory() >> 20) + " MiB are free");
+}
+
 Device& Device::of(CUcontext context) {
   static std::mutex mutex;
   static auto& devices = *new std::map<CUcontext, std::unique_ptr<Device>>;
@@ -28,6 +47,9 @@ Device& Device::of(CUcontext context) {
                          attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   device->multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   device->shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  // The clock is in kHz, and the bus moves its bits twice in a cycle.
+  device->bytes_per_microsecond = attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 1e3 * 2 *
+                                  attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
   if (device->architecture < 80) {
     throw std::runtime_error(device->name + " is sm_" + std::to_string(device->architecture) +
                              ", and sm_80 or newer is needed. Pass implementation=\"xla\".");

@@ -16,14 +16,37 @@ struct Device {
   std::string name;
   int architecture;  // 90 for sm_90.
   int multiprocessors;
-  int shared_bytes;       // The most that one block can have.
+  int shared_bytes;  // The most that one block can have.
+  double bytes_per_microsecond;
   std::mutex timing;      // Held while engines are timed, so that trials do not disturb each other.
   CUstream trial_stream;  // Never destroyed: a cuDNN handle keeps the last stream that it ran on.
   std::atomic<bool> has_cudnn_plans = false;
 
+  // These need the device to be current. Both keep a reserve, since cuDNN loads its kernels late
+  // and can crash when they do not fit.
+  bool has_free_memory(int64_t bytes) const;
+  void require_free_memory(int64_t bytes) const;  // Throws OutOfMemory.
+
+  // Libraries report a lack of memory in many ways, so any failure without it counts as one.
+  template <typename Work>
+  auto blaming_memory(const Work& work) const {
+    try {
+      return work();
+    } catch (const OutOfMemory&) {
+      throw;
+    } catch (const std::runtime_error& error) {
+      if (free_memory() < kExhaustedBytes) throw OutOfMemory(error.what());
+      throw;
+    }
+  }
+
   static Device& of(CUcontext context);
   static Device& of(CUstream stream);
   static Device& of_ordinal(int ordinal);
+
+ private:
+  static constexpr int64_t kExhaustedBytes = 64 << 20;
+  int64_t free_memory() const;
 };
 
 // Makes a device current on this thread for the scope.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "engines/composed/separate_backward.h"
+#include "engines/cudnn/handles.h"
 #include "engines/direct/engine.h"
 
 namespace jcc {
@@ -36,7 +37,21 @@ double tolerance(const Problem& p) {
   return summation;
 }
 
+int64_t bytes_needed(const Problem& problem) {
+  int64_t total = problem.workspace + kMaxSamples * sizeof(double);
+  for (const auto& operands : {problem.inputs(), problem.outputs()}) {
+    for (const Operand& operand : operands) total += operand.bytes();
+  }
+  return total;
+}
+
 }  // namespace
+
+void Trial::require_room(Device& device, const Problem& problem) {
+  if (device.has_free_memory(bytes_needed(problem))) return;
+  std::lock_guard turn(device.timing);  // Another trial may be holding the memory.
+  device.require_free_memory(bytes_needed(problem));
+}
 
 void Trial::prepare(Device& device, const Problem& problem) {
   for (const auto& ports : {problem.input_ports, problem.output_ports}) {
@@ -57,6 +72,7 @@ Trial::Trial(Device& device, const Problem& problem)
       stream_(device.trial_stream),
       start_(JCC_FUNCTION(kDriver, cuEventDestroy)),
       stop_(JCC_FUNCTION(kDriver, cuEventDestroy)) {
+  device.require_free_memory(bytes_needed(problem));
   JCC_DRIVER(cuEventCreate, start_.address(), CU_EVENT_DEFAULT);
   JCC_DRIVER(cuEventCreate, stop_.address(), CU_EVENT_DEFAULT);
   for (const auto& operands : {problem.inputs(), problem.outputs()}) {
@@ -69,7 +85,10 @@ Trial::Trial(Device& device, const Problem& problem)
   for (const Operand& input : problem.inputs()) fill(input);
 }
 
-Trial::~Trial() { JCC_FUNCTION(kDriver, cuStreamSynchronize)(stream_); }
+Trial::~Trial() {
+  JCC_FUNCTION(kDriver, cuStreamSynchronize)(stream_);
+  CudnnHandles::release_thread(device_);
+}
 
 CUdeviceptr Trial::allocate(int64_t bytes) {
   auto& memory = memory_.emplace_back(JCC_FUNCTION(kDriver, cuMemFree));
@@ -162,8 +181,8 @@ Trial::Values Trial::reference() {
   return read_outputs();
 }
 
-bool Trial::close(const Values& found, const Values& expected) const {
-  double allowed = tolerance(problem_);
+double Trial::excess(const Values& found, const Values& expected) const {
+  double allowed = tolerance(problem_), worst = 0;
   std::vector<Operand> outputs = problem_.outputs();
   for (size_t output = 0; output < found.size(); ++output) {
     // From the inputs' scale, since a short output may be small by chance.
@@ -174,11 +193,12 @@ bool Trial::close(const Values& found, const Values& expected) const {
     typical *= role == kDx ? std::sqrt(std::max(1.0, widening)) : 1.0 / 3;
     for (size_t i = 0; i < found[output].size(); ++i) {
       double want = expected[output][i];
-      if (!(std::abs(found[output][i] - want) <= allowed * (std::abs(want) + typical)))
-        return false;
+      double ratio = std::abs(found[output][i] - want) / (allowed * (std::abs(want) + typical));
+      if (std::isnan(ratio)) return ratio;
+      worst = std::max(worst, ratio);
     }
   }
-  return true;
+  return worst;
 }
 
 bool Trial::same_nans(const Values& found, const Values& expected) const {
@@ -199,7 +219,11 @@ bool Trial::handles_nan_in(const Engine& engine, const Operand& input, int64_t c
 }
 
 Trial::Verdict Trial::check(const Engine& engine) {
-  if (!close(outputs_of(engine), reference())) return Verdict::kWrong;
+  if (double times = excess(outputs_of(engine), reference()); !(times <= 1)) {
+    return {"its output disagrees with the reference, by " + std::to_string(times) +
+                " times the tolerance",
+            true};
+  }
   // Some engines' clipping turns a NaN into 0. Some read into the groups on either side of their
   // own, and multiply those by zeros.
   const Problem& p = problem_;
@@ -212,9 +236,9 @@ Trial::Verdict Trial::check(const Engine& engine) {
     poisoned = {0};
   }
   for (int64_t channel : poisoned) {
-    if (!handles_nan_in(engine, input, channel)) return Verdict::kMishandlesNan;
+    if (!handles_nan_in(engine, input, channel)) return {"it drops or spreads NaN"};
   }
-  return Verdict::kRight;
+  return {};
 }
 
 }  // namespace jcc

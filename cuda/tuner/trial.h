@@ -10,8 +10,13 @@ namespace jcc {
 
 class Trial {
  public:
-  enum class Verdict { kRight, kWrong, kMishandlesNan };
+  struct Verdict {
+    std::string fault;   // Empty if the engine is right.
+    bool wrong = false;  // It fails on finite data, which is worth a warning.
+  };
 
+  // Throws OutOfMemory unless there is room for a trial, which makes its candidates worth building.
+  static void require_room(Device& device, const Problem& problem);
   // Compiles what a trial needs, and must come first: planning a reference takes turns on the
   // device.
   static void prepare(Device& device, const Problem& problem);
@@ -42,7 +47,8 @@ class Trial {
   Values read_outputs();
   Values outputs_of(const Engine& engine);
   Values reference();
-  bool close(const Values& found, const Values& expected) const;
+  // The largest error, over the one allowed. NaN if an output is.
+  double excess(const Values& found, const Values& expected) const;
   bool same_nans(const Values& found, const Values& expected) const;
 
   Device& device_;

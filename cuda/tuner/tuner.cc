@@ -2,14 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
-#include <future>
 #include <optional>
 #include <sstream>
 
 #include "engines/direct/engine.h"
 #include "engines/passes/pointwise.h"
+#include "runtime/compile_slot.h"
 #include "runtime/disk_cache.h"
+#include "runtime/tasks.h"
 #include "runtime/warning.h"
+#include "tuner/cliff.h"
 #include "tuner/trial.h"
 
 namespace jcc {
@@ -44,8 +46,8 @@ std::vector<Candidate> all_candidates(Device& device, const Problem& problem,
   return all;
 }
 
-Choice build(const Problem& problem, const Candidate& candidate) {
-  Choice choice{candidate.name, candidate.build()};
+Choice build(Device& device, const Problem& problem, const Candidate& candidate) {
+  Choice choice{candidate.name, device.blaming_memory(candidate.build)};
   if (choice.engine->workspace() > problem.workspace) {
     throw std::runtime_error("needs " + std::to_string(choice.engine->workspace()) +
                              " bytes of workspace");
@@ -56,18 +58,28 @@ Choice build(const Problem& problem, const Candidate& candidate) {
 std::vector<Choice> build_side_by_side(Device& device, const Problem& problem,
                                        const std::vector<Candidate>& candidates,
                                        Rejections& rejections) {
-  std::vector<std::future<Choice>> builds;
+  // More than can compile at once, since an engine made of others only waits for those.
+  static TaskPool& builders = *new TaskPool(4 * compile_slots());
+  Trial::require_room(device, problem);
+  std::vector<Task<Choice>> builds;
   for (const Candidate& candidate : candidates) {
-    builds.push_back(std::async(std::launch::async, [&] {
+    builds.emplace_back(builders, [&device, problem, candidate] {
       DeviceScope scope(device);
-      return build(problem, candidate);
-    }));
+      device.require_free_memory(0);
+      return build(device, problem, candidate);
+    });
   }
-  Trial::prepare(device, problem);
+  Task<bool> prepared(builders, [&device, problem] {
+    DeviceScope scope(device);
+    Trial::prepare(device, problem);
+    return true;
+  });
+  for (const Task<Choice>& one : builds) one.wait();
+  prepared.get();
   std::vector<Choice> built;
   for (size_t i = 0; i < builds.size(); ++i) {
     try {
-      built.push_back(builds[i].get());
+      built.push_back(std::move(builds[i].get()));
     } catch (const OutOfMemory&) {
       throw;  // It says nothing of the engine, so it must not shape a choice that is kept.
     } catch (const std::exception& error) {
@@ -108,11 +120,6 @@ void race(Trial& trial, std::vector<Choice>& field, Rejections& rejections) {
   }
 }
 
-std::string fault_of(Trial::Verdict verdict) {
-  if (verdict == Trial::Verdict::kWrong) return "its output disagrees with the reference";
-  return verdict == Trial::Verdict::kMishandlesNan ? "it drops or spreads NaN" : "";
-}
-
 std::optional<Choice> fastest_right(Device& device, const Problem& problem,
                                     const std::vector<Candidate>& candidates,
                                     Rejections& rejections) {
@@ -122,9 +129,9 @@ std::optional<Choice> fastest_right(Device& device, const Problem& problem,
   race(trial, field, rejections);
   for (Choice& choice : field) {
     Trial::Verdict verdict = trial.check(*choice.engine);
-    if (verdict == Trial::Verdict::kRight) return std::move(choice);
-    rejections.push_back(choice.name + ": " + fault_of(verdict));
-    if (verdict == Trial::Verdict::kWrong) {
+    if (verdict.fault.empty()) return std::move(choice);
+    rejections.push_back(choice.name + ": " + verdict.fault);
+    if (verdict.wrong) {
       warn_once("wrong engine", "dropped " + rejections.back() + ", for " + problem.json());
     }
   }
@@ -150,12 +157,14 @@ std::optional<Choice> search(Device& device, const Problem& problem,
   return std::nullopt;
 }
 
-std::optional<Choice> first_that_builds(const Problem& problem,
+std::optional<Choice> first_that_builds(Device& device, const Problem& problem,
                                         const std::vector<Candidate>& candidates,
                                         Rejections& rejections) {
   for (const Candidate& candidate : candidates) {
     try {
-      return build(problem, candidate);
+      return build(device, problem, candidate);
+    } catch (const OutOfMemory&) {
+      throw;  // The later ones are slower, and the choice lasts as long as the process.
     } catch (const std::exception& error) {
       rejections.push_back(candidate.name + ": " + error.what());
     }
@@ -214,25 +223,12 @@ std::optional<Choice> recall(Device& device, const Problem& problem, const std::
     Rejections ignored;
     for (const Candidate& candidate : family->candidates(device, problem, ignored)) {
       if (candidate.name != name) continue;
-      std::optional<Choice> choice = first_that_builds(problem, {candidate}, ignored);
+      std::optional<Choice> choice = first_that_builds(device, problem, {candidate}, ignored);
       if (choice) choice->microseconds = nanoseconds / 1000.0;
       return choice;
     }
   }
   return std::nullopt;
-}
-
-// Slow means a millisecond or more, and far more than even a modest GPU should need.
-void warn_if_slow(const Problem& p, const Choice& choice) {
-  if (!p.engine.empty() || p.op == Op::kBackward) return;
-  double products = double(p.operand(kY).elements()) * p.taps() * (p.channels / p.groups);
-  double modest = (p.bytes(kX) + p.bytes(kY)) / 3e5 + products * p.item_size() / 4e6;
-  bool slow = choice.name == kDirectFamily.name ? products > 1e8
-                                                : choice.microseconds > std::max(1e3, 10 * modest);
-  if (slow) {
-    warn_once("slow", "only the slow engine " + choice.name + " can run " + p.json() +
-                          ". Another `implementation` may be faster.");
-  }
 }
 
 Choice choose_afresh(Device& device, const Problem& problem, const std::string& key) {
@@ -247,7 +243,7 @@ Choice choose_afresh(Device& device, const Problem& problem, const std::string& 
     warn_once("memory",
               "too little free GPU memory to tune, so some engines are chosen by rule and not "
               "checked. Lower XLA_PYTHON_CLIENT_MEM_FRACTION for one run to fill the cache.");
-    choice = first_that_builds(problem, candidates, rejections);
+    choice = first_that_builds(device, problem, candidates, rejections);
   }
   if (choice) return std::move(*choice);
   std::string message = "no engine can run " + problem.json();
@@ -262,7 +258,7 @@ Choice choose_engine(Device& device, const Problem& problem) {
   std::string key = cache_key(device, problem);
   std::optional<Choice> known = recall(device, problem, key);
   Choice choice = known ? std::move(*known) : choose_afresh(device, problem, key);
-  warn_if_slow(problem, choice);
+  warn_if_slow(device, problem, choice);
   return choice;
 }
 
@@ -292,7 +288,7 @@ std::vector<Finding> survey(Device& device, const Problem& problem, const std::s
       if (finding.microseconds < 1000) {
         finding.microseconds = trial.time(*choice.engine, repeats_for(finding.microseconds));
       }
-      finding.fault = fault_of(trial.check(*choice.engine));
+      finding.fault = trial.check(*choice.engine).fault;
     } catch (const std::exception& error) {
       finding.fault = error.what();
     }

@@ -15,6 +15,11 @@ ffi::Error guarded(Body body) noexcept {
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("jax_cudnn_conv: ") + error.what());
+  } catch (const OutOfMemory& error) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                      std::string("jax_cudnn_conv: out of GPU memory outside XLA's pool (") +
+                          error.what() +
+                          "). Lower XLA_PYTHON_CLIENT_MEM_FRACTION, or free some of the card.");
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string("jax_cudnn_conv: ") + error.what());
   } catch (...) {
@@ -40,9 +45,10 @@ class CallBuffers {
     }
     auto result = [&](size_t i) { return *unwrap(results.get<ffi::AnyBuffer>(i)); };
     ffi::AnyBuffer workspace = result(plan.outputs.size());
-    if (workspace.dimensions().size() != 2 || workspace.dimensions()[1] < problem_.workspace) {
-      fail("the workspace must have the shape (slices, " + std::to_string(problem_.workspace) +
-           ")");
+    if (workspace.dimensions().size() != 2 ||
+        int64_t(workspace.size_bytes()) < problem_.workspace) {
+      fail("the workspace must have the shape (slices, share), and hold " +
+           std::to_string(problem_.workspace) + " bytes");
     }
     slices_ = workspace.dimensions()[0];
     first_[kWorkspace] = reinterpret_cast<CUdeviceptr>(workspace.untyped_data());
@@ -53,7 +59,7 @@ class CallBuffers {
 
   int64_t slices() const { return slices_; }
 
-  // Slices run one after another, so they share the first one's workspace.
+  // Slices run one after another, so each has the whole workspace.
   Buffers slice(int64_t index) const {
     Buffers buffers = first_;
     for (int role = 0; role < kRoleCount; ++role) buffers[role] += index * step_[role];
@@ -121,7 +127,9 @@ ffi::Error execute(CUstream stream, ffi::RemainingArgs args, ffi::RemainingRets 
     const Plan& plan = plan_for(device, problem);
     CallBuffers buffers(plan, args, results);
     DeviceScope scope(device);
-    for (int64_t i = 0; i < buffers.slices(); ++i) plan.engine->run(stream, buffers.slice(i));
+    device.blaming_memory([&] {
+      for (int64_t i = 0; i < buffers.slices(); ++i) plan.engine->run(stream, buffers.slice(i));
+    });
   });
 }
 
