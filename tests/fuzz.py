@@ -20,14 +20,32 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
-from .support.blocks import random_block
-from .support.cases import as_if_large, assert_close, random_case
+from .support.blocks import Block, random_block
+from .support.cases import as_if_copies_were_large, as_if_large, assert_close, random_case
 
 COPIES = 3
 
 
 def gradient(case):
     case.check()
+
+
+def cancelling(case):
+    """dy alternates along one axis over level data, so dw and db are small differences of sums
+    that 16 bits cannot hold."""
+    case = case.but(activation="identity")
+    if isinstance(case, Block):
+        case = case.but(scale=None, constant=None, input_activation="identity", wide=())
+    x, w, bias, dy = case.inputs()
+    axis = 1 + sum(dy.shape) % case.rank
+    signs = (-1.0) ** np.indices(dy.shape)[axis] * (dy.shape[axis] % 2 == 0)
+    x, dy = np.ones_like(x), (64 * signs + np.round(2 * np.float64(dy)) / 2).astype(dy.dtype)
+    _, _, dw, dbias = jax.jit(case.step)(x, w, bias, dy)
+    _, _, exact_dw, exact_dbias = case.expected(x, w, bias, dy)
+    # Every product and partial sum is exact in float32, so only the last rounding shows.
+    for found, exact in zip(*(jax.tree.leaves(t) for t in ((dw, dbias), (exact_dw, exact_dbias)))):
+        rounded = exact.astype(found.dtype)
+        np.testing.assert_allclose(np.float64(found), np.float64(rounded), rtol=0, atol=1e-6)
 
 
 def rematerialised(case):
@@ -97,6 +115,7 @@ def forward_mode(case):
 
 TRANSFORMATIONS = (
     *[gradient] * 3,
+    cancelling,
     rematerialised,
     per_example,
     ensemble,
@@ -113,8 +132,9 @@ def run(seed):
     # Tuning takes most of the time, and choosing by rule has to be right too.
     options = jcc.options(autotune=bool(rng.integers(16) == 0))
     sizes = as_if_large() if rng.integers(2) else nullcontext()
+    copies = as_if_copies_were_large() if rng.integers(2) else nullcontext()
     try:
-        with jax.enable_x64(case.dtype == jnp.float64.dtype), options, sizes:
+        with jax.enable_x64(case.dtype == jnp.float64.dtype), options, sizes, copies:
             transformation(case)
     except Exception as error:
         error.add_note(f"{transformation.__name__} of {case}")

@@ -112,9 +112,14 @@ def precision(value: Any) -> lax.Precision:
     """The higher of the operands' precisions, with None resolved as lax resolves it."""
     if value is None:
         value = jax.config.jax_default_matmul_precision
-        if value in lax.DotAlgorithmPreset.__members__:
-            exact = value.startswith(("F32", "F64")) or "_X" in value
-            return lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
+    if isinstance(value, str):
+        value = lax.DotAlgorithmPreset.__members__.get(value, value)
+    if isinstance(value, lax.DotAlgorithmPreset):
+        exact = value.name.startswith(("F32", "F64")) or "_X" in value.name
+        return lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
+    if isinstance(value, lax.DotAlgorithm):
+        # No algorithm asks for more than this.
+        return lax.Precision.HIGHEST
     pair = value if isinstance(value, tuple | list) and len(value) == 2 else (value,)
     if all(p is None or isinstance(p, str | lax.Precision) for p in pair):
         try:
@@ -123,7 +128,7 @@ def precision(value: Any) -> lax.Precision:
             pass
     raise ValueError(
         "precision must be None, a lax.Precision, a name such as 'default', 'high' or 'highest', "
-        f"or a pair of these, got {value!r}"
+        f"a pair of these, or a lax.DotAlgorithmPreset, got {value!r}"
     )
 
 

@@ -14,6 +14,8 @@ from .._model.steps import Extent, Step
 from .call import Call, Layout, convolution
 from .sharding import OutSharding
 
+_CHANNEL_FIRST_FLOAT64 = "channel-first float64 is faster in lax"
+
 
 @dataclass(frozen=True, eq=False)
 class Applied:
@@ -54,8 +56,16 @@ def run_fused(
         prologue_of=problem.operands[0],
         epilogue=tuple(_step(one, layouts[2], problem.dtype) for one in fusion.after),
     )
+    if _loses_to_lax(problem, layouts[0]):
+        problem = problem.but(implementation="xla", declined=_CHANNEL_FIRST_FLOAT64)
     operands = [one.operand for one in fusion.after]
     return convolution(Call(problem, layouts, out_sharding), a, b, operands).astype(wanted)
+
+
+def _loses_to_lax(problem: Problem, data: Layout) -> bool:
+    """cuDNN's float64 engines are channel-first, so our call would transpose such data twice."""
+    steered = problem.implementation or problem.options.engines or problem.options.deterministic
+    return problem.dtype == jnp.float64 and data.order[-1] == 1 and not steered
 
 
 def _step(applied: Applied, layout: Layout, data: jnp.dtype) -> Step:

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
+from .._model.geometry import ceil_div
 from .._model.steps import Steps
 from .._runtime import FORMAT_VERSION, TARGETS, require_native_on_gpu
 
 _ALIGNMENT = 16
 
-# Bound only while another primitive is lowered, so it needs no transformation rules.
+# Bound only while another primitive is lowered, so it needs no derivatives.
 custom_call_p = Primitive("jax_cudnn_conv_custom_call")
 custom_call_p.multiple_results = True
 
@@ -34,15 +35,17 @@ def custom_call(
         "inputs": [(role, array.dtype.name) for role, array in inputs.items()],
         "outputs": [(role, output.dtype.name) for role, output in outputs.items()],
     }
-    if len(next(iter(inputs.values()))) > 1:
-        sizes = [*(x.size // len(x) for x in inputs.values()), *(y.size for y in outputs.values())]
-        fields["alignment"] = gcd(
-            _ALIGNMENT, gcd(*sizes) * jnp.dtype(description["dtype"]).itemsize
-        )
+    return dict(zip(outputs, _bind(fields, list(inputs.values()), tuple(outputs.values()))))
+
+
+def _bind(fields: dict[str, Any], inputs: Sequence[Array], types: Sequence[Any]) -> list[Array]:
+    if len(inputs[0]) > 1:
+        elements = gcd(*(x.size // len(x) for x in inputs), *(y.size for y in types))
+        alignment = gcd(_ALIGNMENT, elements * jnp.dtype(fields["dtype"]).itemsize)
+        fields = fields | {"alignment": alignment}
     given = {k: v for k, v in fields.items() if v is not False and v not in ("", None, [])}
     problem = json.dumps(given, sort_keys=True, separators=(",", ":"))
-    results = custom_call_p.bind(*inputs.values(), problem=problem, types=tuple(outputs.values()))
-    return dict(zip(outputs, results))
+    return custom_call_p.bind(*inputs, problem=problem, types=types)
 
 
 def describe_steps(steps: Steps) -> list[dict[str, Any]]:
@@ -56,23 +59,39 @@ def gradient_role(operand_role: str) -> str:
 
 @custom_call_p.def_abstract_eval
 def _abstract_eval(*operands: ShapedArray, problem: str, types: Sequence[Any]) -> list[Any]:
-    slices = operands[0].shape[0]
-    workspace = ShapedArray((slices, max(json.loads(problem)["workspace"], 1)), jnp.dtype("uint8"))
-    return [*(ShapedArray((slices, *t.shape), t.dtype) for t in types), workspace]
+    return [ShapedArray((operands[0].shape[0], *t.shape), t.dtype) for t in types]
+
+
+def _batch(
+    axis_data: Any, operands: Sequence[Array], axes: Sequence[Any], problem: str, types: Any
+) -> Any:
+    """The mapped axis becomes the minor part of the slices, so that a sharded batch stays major."""
+    size = axis_data.size
+    inputs = [
+        jnp.repeat(x, size, 0) if axis is None else jax.lax.collapse(jnp.moveaxis(x, axis, 1), 0, 2)
+        for x, axis in zip(operands, axes)
+    ]
+    results = _bind(json.loads(problem), inputs, types)
+    return [y.reshape(-1, size, *y.shape[1:]) for y in results], [1] * len(results)
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, problem: str, types: Any) -> Any:
     require_native_on_gpu()
+    fields, slices = json.loads(problem), ctx.avals_in[0].shape[0]  # type: ignore[attr-defined]
+    # A device's slices run one after another, and pool their shares of one workspace.
+    share = ceil_div(max(fields["workspace"], 1), ceil_div(slices, devices_to_share(ctx)))
+    ctx = ctx.replace(avals_out=[*ctx.avals_out, ShapedArray((slices, share), jnp.dtype("uint8"))])
     attributes = {}
     if devices_to_share(ctx) > 1:
         attributes = {
             "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
             "sdy.sharding_rule": mlir.ir.Attribute.parse(_sharding_rule(ctx)),
         }
-    lower = jax.ffi.ffi_lowering(TARGETS[json.loads(problem)["op"]], extra_attributes=attributes)
-    return lower(ctx, *operands, problem=problem)
+    lower = jax.ffi.ffi_lowering(TARGETS[fields["op"]], extra_attributes=attributes)
+    return lower(ctx, *operands, problem=problem)[:-1]
 
 
+batching.fancy_primitive_batchers[custom_call_p] = _batch
 mlir.register_lowering(custom_call_p, _lower)
 
 

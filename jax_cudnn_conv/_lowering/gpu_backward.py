@@ -13,9 +13,10 @@ from .._model.problem import Problem
 from .._model.steps import Derivative, Step, operand_name
 from . import workspace
 from .custom_call import custom_call, describe_steps, gradient_role
+from .each_copy import for_each_copy
 from .gpu_path import describe
 from .rewrites import REWRITES, Rewrite, map_back
-from .route import BIAS, has_one_pass_backward
+from .route import BIAS, has_one_pass_backward, runs_each_copy
 from .slicing import Slicing, share, slice_up
 
 
@@ -27,10 +28,15 @@ def one_pass_backward(
     devices: int,
     rewrites: Sequence[Rewrite] = REWRITES,
 ) -> list[Array] | None:
-    """The gradients of a, w and, given its dtype, the bias. None if apart is better."""
+    """The gradients of a, w and, given its dtype, the bias. They may be wider than asked for.
+    None if apart is better."""
     g, a = problem.geometry, problem.operands[0]
     if g.empty:
         return None
+    if runs_each_copy(problem.making("w")):
+        run = partial(one_pass_backward, bias_dtype=bias_dtype, rewrites=rewrites)
+        return for_each_copy(run, problem, named, devices=devices)
+    wide_bias = None if bias_dtype is None else sum_dtype(bias_dtype)
     for index, rewrite in enumerate(rewrites):
         restatement, for_wgrad = rewrite(problem.making(a)), rewrite(problem.making("w"))
         if not (restatement or for_wgrad):
@@ -40,10 +46,11 @@ def one_pass_backward(
             return None
         maps = {name: getattr(restatement, role) for name, role in _sides(problem).items()}
         maps[BIAS] = map_bias
+        inner = problem.with_wide_dw() if restatement.repeats_weights else problem
         gradients = one_pass_backward(
-            problem.but(geometry=restatement.geometry),
+            inner.but(geometry=restatement.geometry),
             {name: maps[name](operand) for name, operand in named.items()},
-            bias_dtype,
+            wide_bias,
             devices=devices,
             rewrites=rewrites[index + 1 :],
         )
@@ -54,7 +61,13 @@ def one_pass_backward(
     slicing = slice_up(problem.making("w"), devices)
     if slicing is None or not has_one_pass_backward(problem, bias_dtype is not None):
         return None
-    return _call_backward(problem, slicing, named, bias_dtype)
+    if slicing.needs_wide_parts(devices):
+        return one_pass_backward(
+            problem.with_wide_dw(), named, bias_dtype, devices=devices, rewrites=()
+        )
+    return _call_backward(
+        problem, slicing, named, wide_bias if slicing.of_batch > 1 else bias_dtype
+    )
 
 
 def _sides(problem: Problem) -> dict[str, Role]:

@@ -10,11 +10,12 @@ from .._model.problem import Problem
 from .._model.steps import operand_name
 from . import lax_steps, workspace
 from .custom_call import custom_call, describe_steps
+from .each_copy import for_each_copy
 from .halving import convolve_halves
 from .lax_steps import Operands
 from .rewrites import REWRITES, Convolve, Rewrite, run_restated, run_until
 from .rewrites.per_example import matrix_products, uses_matrix_products
-from .route import fuses_input_steps, route, writes_wide_result
+from .route import fuses_input_steps, route, runs_each_copy, writes_wide_result
 from .slicing import Slicing, slice_up
 
 
@@ -32,6 +33,9 @@ def convolve(
         return lax_steps.convolve_nothing(problem, operands)
     if uses_matrix_products(problem):
         return [matrix_products(*lax_steps.apply_prologue(problem, a, b))]
+    if runs_each_copy(problem):
+        run = partial(convolve, rewrites=rewrites)
+        return for_each_copy(run, problem, a, b, operands, devices=devices)
     for index, rewrite in enumerate(rewrites):
         if restatement := rewrite(problem):
             rest = partial(convolve, devices=devices, rewrites=rewrites[index + 1 :])
@@ -47,6 +51,8 @@ def convolve(
     slicing = slice_up(problem, devices)
     if slicing is None:
         return convolve_halves(problem, a, b, operands, partial(convolve, devices=devices))
+    if problem.op == "wgrad" and slicing.needs_wide_parts(devices):
+        return [as_stated(problem.with_wide_dw(), a, b, operands)[0].astype(problem.result_dtype)]
     return _call(slicing, a, b, operands)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._model.dtypes import widen
 from .._model.geometry import Axis, Geometry, Role, ceil_div
 from .._model.problem import Problem
 from .lax_steps import Operands
@@ -19,6 +18,8 @@ def convolve_halves(
     problem: Problem, a: Array, b: Array, operands: Operands, convolve: Convolve
 ) -> list[Array]:
     axis, parts = _halves(problem)
+    summed = problem.result not in parts[0][1]
+    of_half = problem.with_wide_dw() if summed else problem
     results = []
     for geometry, ranges in parts:
 
@@ -29,10 +30,10 @@ def convolve_halves(
 
         own_a, own_b = map(part, problem.operands, (a, b))
         own = [None if operand is None else part(problem.result, operand) for operand in operands]
-        results.append(convolve(problem.but(geometry=geometry), own_a, own_b, own))
-    if problem.result in parts[0][1]:
-        return [jnp.concatenate(pair, axis) for pair in zip(*results)]
-    return [(widen(results[0][0]) + widen(results[1][0])).astype(problem.result_dtype)]
+        results.append(convolve(of_half.but(geometry=geometry), own_a, own_b, own))
+    if summed:
+        return [(results[0][0] + results[1][0]).astype(problem.result_dtype)]
+    return [jnp.concatenate(pair, axis) for pair in zip(*results)]
 
 
 def _halves(problem: Problem) -> tuple[int, list[Part]]:

@@ -23,11 +23,17 @@ _MAX_RECOMPUTED_TAPS = 8
 _SLAB = 32  # hopper.cu takes channels this many at a time.
 _NARROW = 64
 _MAX_HOPPER_TAPS = 27
+_MAX_WIDE_TAPS = 64  # For a float32 dw of each copy, which cuDNN is slow at.
 _MAX_HOPPER_STRIDE = 2
 _STAGE_BYTES = 83 * 1024  # The shared memory that the weights must leave for tiles.
 _MAX_GATHERED_WEIGHTS = 8 * 9 * 64 * 64  # What the registers of eight blocks hold.
 # A block of hopper.cu sums whole copies, so fewer than this leave the GPU idle.
 _MIN_HOPPER_COPIES = 32
+
+# A copy that moves this many bytes, or has this many products, hides its own launch.
+_LONE_COPY_BYTES = 2**22
+_LONE_COPY_PRODUCTS = 2**29
+_THIN_GROUP = 8
 
 _COMPOSED = ("separate", "split", "stacked")
 _CUDNN = ("cudnn", "cudnn_fused")  # A bare plan first: it is never far from the best.
@@ -85,7 +91,7 @@ def _forces_stencil(problem: Problem) -> bool:
     return any(name.startswith("stencil") for _, name in problem.options.engines)
 
 
-def _hopper_can_take(problem: Problem) -> bool:
+def _hopper_can_take(problem: Problem, taps: int = _MAX_HOPPER_TAPS) -> bool:
     g = problem.geometry
     return (
         problem.implementation is None
@@ -95,7 +101,7 @@ def _hopper_can_take(problem: Problem) -> bool:
         and (problem.dtype.itemsize == 2 or (problem.tensor_cores and problem.op != "wgrad"))
         and not (_suits_stencil(problem) or (g.groups > 1 and g.depthwise))
         and (g.groups == 1 or g.group_channels % 16 == g.group_features % 16 == 0)
-        and g.taps <= _MAX_HOPPER_TAPS
+        and g.taps <= taps
         and all(axis.stride <= _MAX_HOPPER_STRIDE for axis in g.axes)
     )
 
@@ -112,13 +118,36 @@ def _apart(problem: Problem) -> bool:
     g = problem.geometry
     return (
         problem.op == "wgrad"
-        and _hopper_can_take(problem)
+        and _hopper_can_take(problem, _MAX_WIDE_TAPS if problem.wide else _MAX_HOPPER_TAPS)
         and problem.options.engine("wgrad") != "matmul"
         and problem.options.workspace_limit is None
         and g.copies >= _MIN_HOPPER_COPIES
         and g.groups == 1
         and g.channels % problem.vector == g.features % problem.vector == 0
     )
+
+
+def runs_each_copy(problem: Problem) -> bool:
+    """Whether copies run one after another, rather than as the groups of one convolution."""
+    g = problem.geometry
+    if g.copies == 1 or (g.depthwise and g.groups > 1) or _apart(problem):
+        return False
+    moved = (g.size("x") + g.size("y")) * problem.dtype.itemsize
+    products = g.size("y") * g.taps * g.group_channels
+    return max(moved / _LONE_COPY_BYTES, products / _LONE_COPY_PRODUCTS) >= g.copies
+
+
+def splits_groups(problem: Problem) -> bool:
+    """Whether groups are so badly served that moving them apart, a pass each way, is worth it."""
+    g = problem.geometry
+    if g.groups == 1 or g.depthwise or not problem.tensor_cores or _suits_hopper(problem):
+        return False
+    apart = problem.but(geometry=g.groups_as_copies())
+    if problem.wide and g.group_channels >= _SLAB and _apart(apart):
+        return True
+    thin = g.group_channels < _THIN_GROUP and g.group_features >= _SLAB
+    slow = problem.dtype.itemsize == 4 or any(axis.stride > 1 for axis in g.axes)
+    return thin and slow and runs_each_copy(apart)
 
 
 def fuses_input_steps(problem: Problem) -> bool:

@@ -61,6 +61,13 @@ class Slicing:
         widest = max(dtype.itemsize for dtype in (problem.result_dtype, *full))
         return max(largest, g.size(problem.result) * widest) <= MAX_BYTES
 
+    def needs_wide_parts(self, devices: int) -> bool:
+        """Whether a wgrad's slices should leave float32 partial sums. cuDNN is slower at those, so
+        there each device rounds its share, as it does in lax."""
+        problem, g = self.problem, self.problem.geometry
+        rounded = 1 if route(problem).ours else share(g.copies, g.batch, devices)[1]
+        return self.of_batch > rounded and problem.with_wide_dw() != problem
+
     def slice_shape(self, role: Role) -> Shape:
         whole = jax.ShapeDtypeStruct(self.problem.geometry.shape(role), self.problem.dtype)
         return jax.eval_shape(partial(self.cut, role), whole).shape[1:]

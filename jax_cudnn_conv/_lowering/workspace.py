@@ -24,11 +24,16 @@ def _room_for(problem: Problem, role: Role) -> int:
 
 
 def _copies_groups(problem: Problem) -> bool:
-    """Whether cuDNN's good engines may need copies in which each group is padded to whole tiles."""
+    """Whether cuDNN's good engines may need copies of each group, padded to whole tiles."""
     g = problem.geometry
     if g.groups == 1 or g.depthwise:
         return False
-    return any(width != 32 and width % 64 for width in (g.group_channels, g.group_features))
+    strided = any(axis.stride > 1 for axis in g.axes)
+    widths = {g.group_channels, g.group_features}
+    if widths <= {32, 64} and route(problem).hopper:
+        return False
+    # Without that room, all that is left may be an engine that is 200 times slower.
+    return strided or (widths != {32} and any(width % 64 for width in widths))
 
 
 def for_convolution(problem: Problem) -> int:

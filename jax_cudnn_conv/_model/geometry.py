@@ -78,6 +78,10 @@ class Geometry:
     def size(self, role: Role) -> int:
         return prod(self.shape(role))
 
+    def groups_as_copies(self) -> Self:
+        sizes = {"channels": self.group_channels, "features": self.group_features}
+        return self.but(copies=self.copies * self.groups, groups=1, **sizes)
+
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .architectures import PORTABLE, Architecture
-from .dtypes import GPU_DTYPES
+from .dtypes import GPU_DTYPES, sum_dtype
 from .geometry import Geometry, Role, Shape
 from .options import Options
 from .steps import Steps
@@ -38,6 +38,7 @@ class Problem:
     prologue_of: Role = "x"
     epilogue: Steps = ()
     saved_at: int | None = None  # Which of the epilogue's values the derivatives are given.
+    declined: str | None = None  # Why `implementation` was made "xla", if the user did not.
     architecture: Architecture = PORTABLE  # Lowering puts the device's here.
 
     @property
@@ -86,7 +87,7 @@ class Problem:
     def lax_reason(self) -> str | None:
         """Why this runs in lax even on an NVIDIA GPU."""
         if self.implementation == "xla":
-            return 'implementation="xla"'
+            return self.declined or 'implementation="xla"'
         if self.options.engine(self.op) == "xla":
             return "forced by options"
         return unsupported(self.dtype, self.geometry.rank)
@@ -100,6 +101,10 @@ class Problem:
     def storing(self, role: Role, dtype: jnp.dtype) -> Self:
         stored = dict(self.stored) | {role: dtype}
         return self.but(stored=tuple(sorted(s for s in stored.items() if s[1] != self.dtype)))
+
+    def with_wide_dw(self) -> Self:
+        """For a dw that is only a part of a sum, and so must not be rounded yet."""
+        return self.storing("w", sum_dtype(self.dtype))
 
     def multiplying_in(self, dtype: jnp.dtype) -> Self:
         """With x, w and y stored as before."""

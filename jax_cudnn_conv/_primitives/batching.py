@@ -6,6 +6,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
+from .._model.dtypes import sum_dtype, widen
 from .._model.problem import Problem
 from .._model.steps import operand_name
 
@@ -38,14 +39,15 @@ def into_batch(
             shared |= names
         elif step.extent == "channel":
             spread |= names
-            steps[i] = replace(step, extent="sample")
+            # Its gradient is then a sum over the samples, of parts that must not be rounded.
+            steps[i] = replace(step, extent="sample", dtype=sum_dtype(problem.dtype))
 
     def fold(name: str, array: Array) -> Array:
         if name in shared:
             return array
         array = _in_front(size, array, axes[name]).swapaxes(0, 1)
         if name in spread:
-            return jnp.repeat(array, g.batch, 1)
+            return jnp.repeat(widen(array), g.batch, 1)
         return array.reshape(g.copies, size * g.batch, *array.shape[3:])
 
     wider = problem.but(geometry=g.but(batch=size * g.batch), epilogue=tuple(steps))

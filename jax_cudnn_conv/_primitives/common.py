@@ -1,11 +1,13 @@
 """What the primitives share: eager calls, lowering by platform, and rules made from plain JAX."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from contextlib import nullcontext
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import jax
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -48,13 +50,31 @@ def new_primitive(name: str, *, on_gpu: Function, elsewhere: Function) -> Primit
     return primitive
 
 
+def keeping_64_bits(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """A rule may run after the `jax.enable_x64` block in which its primitive was bound."""
+
+    @wraps(rule)
+    def run(*args: Any, **params: Any) -> Any:
+        leaves = jax.tree.leaves(args, is_leaf=lambda x: is_zero(x) or ad.is_undefined_primal(x))
+        dtypes = [getattr(getattr(x, "aval", x), "dtype", None) for x in leaves]
+        narrowed = any(
+            isinstance(dtype, np.dtype) and jax.dtypes.canonicalize_dtype(dtype) != dtype
+            for dtype in dtypes
+        )
+        with jax.enable_x64() if narrowed else nullcontext():
+            return rule(*args, **params)
+
+    return run
+
+
 def lower_through(function: Function, ctx: Any, *operands: Any, **params: Any) -> Any:
     # How values vary inside shard_map no longer matters here, and would need casts at every step.
     def plain(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
         return [ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
     ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
-    return mlir.lower_fun(function, multiple_results=True)(ctx, *operands, **params)
+    lower = partial(mlir.lower_fun(function, multiple_results=True), ctx, *operands, **params)
+    return keeping_64_bits(lambda _: lower())([*ctx.avals_in, *ctx.avals_out])
 
 
 def gpu_form(
@@ -109,7 +129,21 @@ def define_batching(primitive: Primitive, rule: Callable[..., Sequence[Array]]) 
         results = rule(axis_data.size, operands, axes, **params)
         return results, [0] * len(results)
 
-    batching.fancy_primitive_batchers[primitive] = batch
+    batching.fancy_primitive_batchers[primitive] = keeping_64_bits(batch)
+
+
+def define_derivatives(
+    primitive: Primitive, jvp: Callable[..., Any], transpose: Callable[..., Any]
+) -> None:
+    ad.primitive_jvps[primitive] = keeping_64_bits(jvp)
+    ad.primitive_transposes[primitive] = keeping_64_bits(transpose)
+
+
+def checkable(results: Sequence[Array]) -> list[Array]:
+    """checkify looks for NaN only in the results of lax's primitives. Unused, these are dropped."""
+    for result in results:
+        lax.add(result, result)
+    return list(results)
 
 
 def define_pruning(

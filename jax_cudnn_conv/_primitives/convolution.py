@@ -22,7 +22,8 @@ def input_names(problem: Problem) -> tuple[str, ...]:
 
 def convolve(problem: Problem, named: Mapping[str, Array]) -> list[Array]:
     """The result, then the saved value if the problem keeps it."""
-    return conv_p.bind(*(named[name] for name in input_names(problem)), problem=problem)
+    inputs = (named[name] for name in input_names(problem))
+    return common.checkable(conv_p.bind(*inputs, problem=problem))
 
 
 def make(problem: Problem, result: Role, operands: Mapping[Role, Array]) -> Array:

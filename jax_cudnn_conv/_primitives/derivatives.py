@@ -38,7 +38,7 @@ def backward(problem: Problem, wanted: Names, dy: Array, kept: Named) -> dict[st
     gradients = backward_p.bind(
         dy, *kept.values(), problem=problem, names=("dy", *kept), wanted=wanted
     )
-    return dict(zip(wanted, gradients))
+    return dict(zip(wanted, common.checkable(gradients)))
 
 
 def _tangent(problem: Problem, dots: Named, known: Mapping[str, Any]) -> Array:
@@ -192,12 +192,13 @@ def _conv_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, problem: Pro
     return results[: len(stages)], list(map(tangent_of, stages, results))
 
 
-ad.primitive_jvps[conv_p] = _conv_jvp
-ad.primitive_jvps[backward_p] = partial(common.jvp_through, _backward_in_parts)
-ad.primitive_jvps[tangent_p] = partial(common.jvp_through, _tangent_in_parts)
-ad.primitive_transposes[conv_p] = _transpose_conv
-ad.primitive_transposes[backward_p] = _transpose_backward
-ad.primitive_transposes[tangent_p] = _transpose_tangent
+common.define_derivatives(conv_p, _conv_jvp, _transpose_conv)
+common.define_derivatives(
+    backward_p, partial(common.jvp_through, _backward_in_parts), _transpose_backward
+)
+common.define_derivatives(
+    tangent_p, partial(common.jvp_through, _tangent_in_parts), _transpose_tangent
+)
 common.define_batching(backward_p, _batch_backward)
 common.define_batching(tangent_p, _batch_tangent)
 common.define_pruning(backward_p, _drop_unused_gradients)

@@ -11,6 +11,7 @@ from .._lowering.route import recomputes_saved
 from .._model.kinds import AFFINE
 from .._model.problem import Problem
 from .._model.steps import Derivative
+from .common import keeping_64_bits
 from .convolution import convolve, input_names
 from .derivatives import Names, backward, convolve_saveably
 from .parts import Named, residuals
@@ -49,7 +50,7 @@ def _backward(problem: Problem, wanted: Names, kept: Named, dy: Array) -> tuple[
     return ({name: gradients.get(name) for name in input_names(problem)},)
 
 
-_with_vjp.defvjp(_forward, _backward)
+_with_vjp.defvjp(keeping_64_bits(_forward), keeping_64_bits(_backward))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -58,6 +59,7 @@ def _fused(problem: Problem, inputs: Named) -> Array:
 
 
 @partial(_fused.defjvp, symbolic_zeros=True)
+@keeping_64_bits
 def _fused_jvp(problem: Problem, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """The pullback's transpose. Reverse mode transposes it back, and so runs `_backward`."""
     (inputs,), (given,) = primals, tangents

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
-from jax.interpreters import ad
 
 from .._lowering import gpu_backward, lax_steps
 from .._model.dtypes import GPU_DTYPES
@@ -140,7 +139,6 @@ def _drop_unused(used: Sequence[bool], eqn: JaxprEqn) -> JaxprEqn:
     return common.with_only(eqn, used, names, wanted)
 
 
-ad.primitive_jvps[pullback_p] = partial(common.jvp_through, _in_lax)
-ad.primitive_transposes[pullback_p] = _transpose
+common.define_derivatives(pullback_p, partial(common.jvp_through, _in_lax), _transpose)
 common.define_batching(pullback_p, _batch)
 common.define_pruning(pullback_p, _drop_unused)

@@ -14,7 +14,7 @@ import jax_cudnn_conv as jcc
 
 from ..support import stand_in
 from ..support.blocks import Block
-from ..support.cases import Case, assert_close, assert_trees_close
+from ..support.cases import Case, as_if_copies_were_large, assert_close, assert_trees_close
 
 pytestmark = pytest.mark.usefixtures("cpu_custom_calls")
 
@@ -248,6 +248,29 @@ def test_out_sharding(named):
     for y in results:
         assert y.sharding.spec == spec
         assert_close(y, DENSE.preactivation(*inputs[:2], None))
+
+
+def test_sharded_channels_need_no_out_sharding_although_lax_asks_for_one():
+    inputs, mesh = DENSE.inputs(), mesh_of(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        x, w = place(mesh, inputs, (P(None, None, None, "data"), P()))
+        y = jcc.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+    assert_close(y, DENSE.preactivation(*inputs[:2], None))
+
+
+@pytest.mark.parametrize(("spec", "sums"), [(P("data"), set()), (P(None, "data"), {"all-reduce"})])
+def test_large_copies_are_sharded_by_copy_or_by_sample(spec, sums):
+    copies, mesh = 4 if spec[0] else 3, mesh_of(AxisType.Auto)
+    case = DENSE.but(x=(2 if spec[0] else 4, 4, 4, 12))
+    sets = [case.inputs(seed) for seed in range(copies)]
+    inputs = [np.stack(each) for each in zip(*sets)]
+    with jax.set_mesh(mesh), as_if_copies_were_large():
+        placed = place(mesh, inputs, (spec, P(spec[0]), P(spec[0]), spec))
+        results, collectives, calls = run(jax.vmap(case.step), placed)
+    assert collectives == sums
+    assert {p["groups"] for p, _ in calls} == {1}
+    for i, own in enumerate(sets):
+        case.compare([np.asarray(r)[i] for r in results], case.expected(*own), own[3])
 
 
 @pytest.mark.gpu

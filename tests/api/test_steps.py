@@ -45,7 +45,7 @@ def test_values_and_gradients(backend, steps, shape):
 
 
 @every_step
-@pytest.mark.parametrize("transformation", dict.fromkeys(fuzz.TRANSFORMATIONS[3:]))
+@pytest.mark.parametrize("transformation", fuzz.TRANSFORMATIONS[4:])
 def test_transformations(backend, steps, transformation):
     with jcc.options(autotune=False):
         transformation(DENSE.but(**steps))

@@ -1,6 +1,7 @@
 """Each rewrite, on layers that its rule picks, equals the reference in all three passes."""
 
 import json
+import re
 
 import jax
 import numpy as np
@@ -47,6 +48,11 @@ REWRITTEN = {
         {"channels": 16, "features": 64, "window": [4, 4]},
     ),
     "band": (Case((16, 20, 50, 2), (19, 31), 2, groups=2, **HALF), "fprop", {"window": [19, 1]}),
+    "band_apart": (
+        Case((16, 20, 50, 32), (29, 31), 32, groups=32, **HALF),
+        "wgrad",
+        {"copies": 32, "outputs": [["w", "float32"]]},
+    ),
     "band_long_rows": (
         Case((16, 20, 120, 2), (19, 35), 2, groups=2, transposed=True, **HALF),
         "dgrad",
@@ -100,6 +106,24 @@ def test_rewrite(backend, case, op, expected):
         judged = case if backend == "gpu" else case.but(precision="highest")
         run = case.but(implementation=None) if backend == "lax" else case
         judged.compare(jax.jit(run.step)(*inputs), case.expected(*inputs), inputs[3])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", [name for name in REWRITTEN if re.match("f|band|whole", name)])
+def test_folded_gradients_are_rounded_once(backend, name, dtype):
+    case = REWRITTEN[name][0].but(dtype=dtype, activation="identity")
+    case = case.but(implementation=None) if backend == "lax" else case
+    x, w, bias, dy = case.inputs()
+    # A fold sums the even and the odd columns apart, and those sums overflow float16.
+    columns = np.arange(dy.shape[-2])[:, None]
+    alternating = (-1) ** columns * (columns >= 4) * (columns < (len(columns) - 4) // 2 * 2)
+    alternating = np.broadcast_to(alternating, dy.shape)
+    x, dy = np.ones_like(x), np.where(alternating, 2048 * alternating, np.sign(dy)).astype(dy.dtype)
+    with as_if_large():
+        found = jax.jit(case.step)(x, w, bias, dy)
+    for value, exact in zip(found[2:], case.expected(x, w, bias, dy)[2:]):
+        with np.errstate(over="ignore"):
+            np.testing.assert_array_equal(np.float64(value), np.float64(exact.astype(value.dtype)))
 
 
 @pytest.mark.parametrize("name", REWRITTEN)

@@ -37,6 +37,10 @@ def as_if_large():
     return mock.patch("jax_cudnn_conv._model.problem.LARGE_PIXELS", 0)
 
 
+def as_if_copies_were_large():
+    return mock.patch("jax_cudnn_conv._lowering.route._LONE_COPY_BYTES", 1)
+
+
 def normal(seed, *shape, dtype="float32", scale=1.0):
     return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(jnp.dtype(dtype))
 

@@ -37,7 +37,7 @@ def _solve(text, operand_count, result_count, layout):
     problem, (inputs, outputs) = described(text), buffers(text)
     *given, (_, workspace) = _buffers(layout, operand_count + result_count)
     slices = workspace[0]
-    assert workspace[1] >= problem["workspace"]
+    assert prod(workspace) >= problem["workspace"]
     arrays = {}
     # The native module's own parser says which buffers it would accept.
     for (address, shape), (role, (wanted, dtype)) in zip(

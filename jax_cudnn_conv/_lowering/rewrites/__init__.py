@@ -7,6 +7,7 @@ from .banding import band_rows
 from .channel_padding import pad_channels
 from .dilation import undilate
 from .group_merging import merge_groups
+from .group_splitting import split_groups
 from .padding import crop, drop_dead_taps, pad_explicitly
 from .patches import patches_as_rows
 from .pixel_folding import fold_pixels
@@ -28,6 +29,7 @@ REWRITES: tuple[Rewrite, ...] = (
     drop_dead_taps,
     crop,
     band_rows,
+    split_groups,
     undilate,
     patches_as_rows,
     space_to_depth,

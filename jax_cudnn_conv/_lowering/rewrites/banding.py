@@ -64,4 +64,5 @@ def _banded(g: Geometry) -> Restatement:
         y=lambda y: blocks_within_channels(y, 0),
         x_bias=per_pixel,
         y_bias=per_pixel,
+        repeats_weights=True,
     )

@@ -52,6 +52,7 @@ def blocked(
         y=lambda y: _into_channels(y, 2, y_blocks),
         x_bias=lambda bias: fill_block(jnp.tile(bias, per_block)),
         y_bias=lambda bias: jnp.tile(bias, fold),
+        repeats_weights=fold > 1,
     )
 
 

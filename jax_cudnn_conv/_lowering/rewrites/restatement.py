@@ -34,6 +34,7 @@ class Restatement:
     # The same for a bias of x's channels or y's. None if the epilogue has to wait for the result.
     x_bias: Map | None = unchanged
     y_bias: Map | None = unchanged
+    repeats_weights: bool = False  # So the new problem's dw holds partial sums.
 
     def bias_of(self, result: Role) -> Map | None:
         return self.x_bias if result == "x" else self.y_bias
@@ -78,8 +79,13 @@ def run_restated(
 
     a, b = (getattr(restatement, role)(array) for role, array in zip(problem.operands, (a, b)))
     inner = problem.but(geometry=restatement.geometry)
+    if problem.op == "wgrad" and restatement.repeats_weights:
+        inner = inner.with_wide_dw()
     results = convolve(inner, a, b, list(map(map_operand, extents, operands)))
-    return [map_back(map_result, problem.result_shape, result) for result in results]
+    return [
+        map_back(map_result, problem.result_shape, result).astype(problem.result_dtype)
+        for result in results
+    ]
 
 
 def run_until(
