@@ -99,6 +99,19 @@ struct softplus_step : ReadsOutput {
   static Real gradient(Real dy, Real y, Real) { return dy * -exp_minus_one(-y); }
 };
 
+// With e = exp(z) and n = e (e + 2), tanh(softplus(z)) is n / (n + 2).
+struct mish_step : ReadsInput {
+  static constexpr Real SATURATED = 20;  // Beyond this the quotient is 1, and n would overflow.
+  static Real apply(Real z, Real) {
+    Real e = exponential(z), n = e * (e + 2);
+    return z > SATURATED ? z : z * n * reciprocal(n + 2);
+  }
+  static Real gradient(Real dy, Real z, Real) {
+    Real e = exponential(z), n = e * (e + 2), r = reciprocal(n + 2);
+    return z > SATURATED ? dy : dy * (n + 4 * z * (e * (e + 1) * r)) * r;
+  }
+};
+
 struct snake_step : ReadsInput {
   static Real inverse(Real alpha) { return reciprocal(alpha + Real(1e-9)); }
   static Real apply(Real z, Real alpha) {

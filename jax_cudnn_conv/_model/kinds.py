@@ -49,6 +49,11 @@ def _hard_swish_gradient(dy: Array, z: Array, _: Any) -> Array:
     return dy * jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, z / 3 + 0.5))
 
 
+def _mish_gradient(dy: Array, z: Array, _: Any) -> Array:
+    t = jnp.tanh(jax.nn.softplus(z))
+    return dy * (t + z * ((1 - t) * (1 + t)) * jax.nn.sigmoid(z))
+
+
 def _snake(z: Array, alpha: Array) -> Array:
     return z + jnp.sin(alpha * z) ** 2 / (alpha + _SNAKE_EPSILON)
 
@@ -100,6 +105,7 @@ ACTIVATIONS = {
     "softplus": Kind(
         jax.nn.softplus, lambda dy, y, _: dy * -jnp.expm1(-y), "output", keeps_zero=False
     ),
+    "mish": Kind(jax.nn.mish, _mish_gradient, "input"),
     "snake": Kind(_snake, _snake_gradient, "input", _snake_alpha_gradient),
 }
 

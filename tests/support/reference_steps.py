@@ -87,6 +87,7 @@ ACTIVATIONS = {
     "softplus": Reference(
         lambda z, _: np.logaddexp(z, 0), lambda z, _: expit(z), lambda y, _: -np.expm1(-y)
     ),
+    "mish": _analytic(lambda z, _: z * np.tanh(np.log(1 + np.exp(z)))),
 }
 
 KINDS = ACTIVATIONS | {
