@@ -5,7 +5,7 @@
 
 from collections.abc import Callable
 from copy import copy
-from functools import cache, partialmethod
+from functools import cache, partial, partialmethod, update_wrapper
 from typing import Any
 
 import jax
@@ -40,7 +40,11 @@ def with_routed_methods(primitive: Any, rules: Rules) -> Any:
     convolves = contents(expansion(*primitive.in_avals_flat)).convolves
     if not (convolves or any(map(callable, primitive.params.values()))):
         return primitive
-    routed = with_params(primitive, **{_RULES: rules._replace(convolves=convolves)})
+    changes: dict[str, Any] = {_RULES: rules._replace(convolves=convolves)}
+    # From JAX 0.12 on, a custom_vjp runs its backward rule in a method that takes accumulators.
+    if callable(bwd := primitive.params.get("bwd")):
+        changes["bwd"] = update_wrapper(partial(changes[_RULES].run, bwd, None), bwd)
+    routed = with_params(primitive, **changes)
     base: type = type(primitive)
     routed.__class__ = _routed_class(base)
     return routed

@@ -67,19 +67,34 @@ def program(seed, narrow, smooth):
     def run(x, scope):
         draw = Draw(np.random.default_rng(seed), narrow, smooth)
         h, scope = sequence(draw, x.astype(narrow), scope, draw.one_of(0, 1, 2))
-        h, scope = sequence(draw, convolution(draw, h, scope), scope, draw.one_of(2, 4, 6))
+        h, scope = sequence(draw, layer(draw, h, scope), scope, draw.one_of(0, 1, 3))
         return (h, draw.one_of(*scope.earlier)) if draw.chance(0.2) else (h,)
 
     return run
 
 
 def sequence(draw, h, scope, length):
-    parts = [convolution, view, arithmetic, activation] * 3 + [arithmetic, cast, reduction]
+    parts = [layer, view, arithmetic, activation] * 2 + [convolution, cast, reduction]
     parts += [nested] * 3 * (draw.depth < MAX_DEPTH)
     for _ in range(length):
         scope = scope._replace(earlier=(*scope.earlier, h))
         h = draw.one_of(*parts)(draw, h, scope)
     return h, scope
+
+
+def layer(draw, h, scope):
+    """Parts drawn freely seldom line up as a long list of steps."""
+    h = convolution(draw, activation(draw, h, scope) if draw.chance(0.3) else h, scope)
+    for _ in range(draw.one_of(2, 3, 5)):
+        h = draw.one_of(
+            view, view, affine, affine, affine, arithmetic, activation, activation, cast
+        )(draw, h, scope)
+    return h
+
+
+def affine(draw, h, scope):
+    operation = draw.one_of(jnp.add, jnp.subtract, jnp.multiply)
+    return operation(h, parameter(draw, h, scope))
 
 
 def convolution(draw, h, scope):
@@ -115,6 +130,8 @@ def view(draw, h, scope):
     return draw.one_of(
         lambda: h.reshape(draw.one_of(*SHAPES)),
         lambda: h.transpose(draw.rng.permutation(h.ndim)),
+        lambda: jnp.moveaxis(h, *draw.one_of((-1, 1), (1, -1))),
+        lambda: h.swapaxes(0, -1),
         lambda: lax.reshape(h, CUBE, draw.rng.permutation(h.ndim).tolist()),
         lambda: jnp.expand_dims(h.squeeze(), draw.one_of(0, 1, -1)),
         lambda: lax.broadcast_in_dim(h.reshape(CUBE), CUBE, draw.rng.permutation(4).tolist()),
@@ -128,7 +145,7 @@ def cast(draw, h, scope):
 
 def parameter(draw, h, scope):
     """Numbers that vary along some of the value's axes."""
-    axes = draw.one_of([-1], [-1], [0, -1], [1], [0], [], [-2, -1], range(1, h.ndim))
+    axes = draw.one_of([-1], [-1], [-1], [0, -1], [0, -1], [1], [0], [], [-2, -1], range(1, h.ndim))
     shape = [n if {i, i - h.ndim} & set(axes) else 1 for i, n in enumerate(h.shape)]
     start = draw.rng.integers(prod(CUBE))
     numbers = scope.numbers[start : start + prod(shape)]
@@ -147,7 +164,6 @@ def arithmetic(draw, h, scope):
 
     other, operations = draw.one_of(
         (lambda: parameter(draw, h, scope), (jnp.add, jnp.multiply, jnp.subtract)),
-        (lambda: parameter(draw, h, scope), (jnp.add, jnp.multiply)),
         (lambda: draw.one_of(0.5, -1.25, 1, 0), (jnp.add, jnp.multiply, jnp.subtract)),
         (shared, (jnp.add, jnp.add, jnp.subtract)),
         (lambda: jnp.tanh(shared()), (jnp.add, jnp.multiply)),
