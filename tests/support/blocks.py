@@ -53,6 +53,13 @@ class Block(Case):
             steps["residual"] = steps.pop("residual")
         return steps
 
+    def away_from_kink(self, x, w, operands, dy):
+        """Nor through a large input of snake, whose rounding, as in lax, moves the sine's phase."""
+        if self.activation != "snake" or self.kind in ("float32", "float64"):
+            return super().away_from_kink(x, w, operands, dy)
+        z = self.values(x, w, operands)[list(self.steps(operands)).index("alpha")]
+        return (dy * (np.abs(z) < 2)).astype(dy.dtype)
+
     def activated(self, x):
         x = np.asarray(x, np.float64)
         return reference_steps.activate(self.input_activation, x), reference_steps.slope(
@@ -94,9 +101,6 @@ class Block(Case):
         assert found[3].keys() == expected[3].keys()
         for name, want in expected[3].items():
             terms = np.sqrt(want.shape[-1] / max(want.size, 1))
-            if name == "alpha":
-                # Rounding z, as lax does too, moves a term by z squared times the rounding.
-                terms *= np.sqrt(np.sum(expected[0] ** 4) / max(expected[0].size, 1))
             checks.append((name, found[3][name], want, self._dtype("operands"), noise * terms))
         for what, value, want, dtype, scale in checks:
             assert value.dtype == dtype, f"{what} is {value.dtype}"
