@@ -42,6 +42,7 @@ class Layer:
     activation: str = "sigmoid"
     transpose: bool = False
     per_example: bool = False
+    copies: int = 1  # Networks under one `vmap`, each with its own weights and data.
     channel_first: bool = False
     precision: str | None = None
 
@@ -85,6 +86,8 @@ class Layer:
     def step(self, contender: str, which: str) -> Function:
         """A function of x, w, bias and dy: the forward pass, or it and the gradients."""
         layer = getattr(self, contender)
+        if self.copies > 1:
+            layer = jax.vmap(layer)
         if which == "fwd":
             return lambda x, w, bias, dy: (layer(x, w, bias),)
 
@@ -102,7 +105,11 @@ class Layer:
         if self.channel_first:
             x, w = (batch, channels, *sizes), (w[-1], w[-2], *self.kernel)
         inputs = [jax.ShapeDtypeStruct(tuple(s), self.dtype) for s in (x, w, (self.features,))]
-        return [*inputs, jax.ShapeDtypeStruct(jax.eval_shape(self.lax, *inputs).shape, self.dtype)]
+        types, lead = (
+            [*inputs, jax.eval_shape(self.lax, *inputs)],
+            [self.copies] * (self.copies > 1),
+        )
+        return [jax.ShapeDtypeStruct((*lead, *t.shape), self.dtype) for t in types]
 
     def inputs(self, noise: Array, seed: int) -> list[Array]:
         """Cut from one pool of random numbers, which spares a generator compiled for each shape."""
@@ -117,7 +124,7 @@ class Layer:
     def flops(self) -> int:
         """Of the forward pass."""
         x, w, _, y = (t.size for t in self.types())
-        return 2 * w * (x // self.x[-1] if self.transpose else y // self.features)
+        return 2 * w // self.copies * (x // self.x[-1] if self.transpose else y // self.features)
 
     @property
     def bytes(self) -> int:
