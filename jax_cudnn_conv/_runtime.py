@@ -11,7 +11,7 @@ import jax
 
 from ._model.architectures import PORTABLE, Architecture, architecture_of
 
-# Stored programs name these targets and carry this version; see docs/design.md before changing it.
+# Stored programs name these targets and carry this version; see docs/formats.md before changing it.
 FORMAT_VERSION = 2
 # Users list the targets by name to export them, so the names outlast a version of the format.
 TARGETS = {

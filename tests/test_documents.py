@@ -6,9 +6,11 @@ import nbclient
 import nbformat
 import pytest
 
+from docs import make_api
+
 from .support.platforms import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {p.name: re.findall(r"```python\n(.*?)```", p.read_text(), re.DOTALL) for p in PAGES}
 
 
@@ -25,6 +27,10 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    assert make_api.PAGE.read_text() == make_api.text(), "run python -m docs.make_api"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
