@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .geometry import Shape
-from .kinds import KINDS, Kind
+from .kinds import AFFINE, KINDS, Kind
 
 # An operand is (copies, channels), (copies, batch, channels), or shaped as the values are.
 Extent = Literal["channel", "sample", "full"]
@@ -106,7 +106,8 @@ class Derivative:
 
     def operands_read(self, saved_at: int | None) -> tuple[str, ...]:
         replayed = range(saved_at or 0, max(self.values_read, default=0))
-        used = {*self.crossed, *self.of_operands}
+        nonlinear = (i for i in self.of_operands if self.steps[i].kind not in AFFINE)
+        used = {*self.crossed, *nonlinear}
         return tuple(
             operand_name(i)
             for i, step in enumerate(self.steps)

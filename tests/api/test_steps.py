@@ -76,6 +76,15 @@ def test_transposing_in_the_data_and_the_added_operands(backend):
     assert_trees_close(found, (dx, of_operands))
 
 
+@pytest.mark.parametrize("activation", ["identity", "snake"])
+@pytest.mark.parametrize("name", ["scale", "bias", "residual"])
+def test_the_gradient_of_one_operand_alone(backend, name, activation):
+    case = DENSE.but(activation=activation, scale="sample", residual="before", dtype="float32")
+    x, w, operands, dy = case.inputs()
+    _, pullback = jax.vjp(lambda one: case.layer(x, w, operands | {name: one}), operands[name])
+    assert_close(pullback(dy)[0], case.expected(x, w, operands, dy)[3][name])
+
+
 def large_ops(text):
     """What XLA is left to do to tensors of the result's size, apart from reshaping them."""
     lines = [line for line in text.splitlines() if "6x8x24x" in line.rpartition(" : ")[2]]
