@@ -127,8 +127,8 @@ def precision(value: Any) -> lax.Precision:
         except ValueError:
             pass
     raise ValueError(
-        "precision must be None, a lax.Precision, a name such as 'default', 'high' or 'highest', "
-        f"a pair of these, or a lax.DotAlgorithmPreset, got {value!r}"
+        "precision must be None, a lax.DotAlgorithmPreset, a lax.Precision, a name such as "
+        f"'default', 'high' or 'highest', or a pair of these, got {value!r}"
     )
 
 

@@ -97,7 +97,8 @@ ACTIVATIONS = {
     "relu6": Kind(jax.nn.relu6, lambda dy, y, _: jnp.where((y > 0) & (y < 6), dy, 0), "output"),
     "hard_sigmoid": Kind(
         jax.nn.hard_sigmoid,
-        lambda dy, y, _: jnp.where((y > 0) & (y < 1), dy / 6, 0),
+        # Divided last: XLA would fold the factor into a float64 convolution as a float32.
+        lambda dy, y, _: jnp.where((y > 0) & (y < 1), dy, 0) / 6,
         "output",
         keeps_zero=False,
     ),

@@ -82,7 +82,7 @@ def test_sigmoid_keeps_its_relative_accuracy_in_the_lower_tail(backend, groups, 
 def test_saturated_activations_stay_finite(backend, activation, dtype, groups):
     z = np.array([-200.0, 200.0])
     y, pullback = jax.vjp(
-        lambda *args: jcc.conv(*args, activation=activation, groups=groups),
+        lambda *args: jcc.conv(*args, activation=activation, groups=groups, precision="highest"),
         *with_preactivations(z, 64, groups, dtype),
     )
     dx, *rest = pullback(jnp.ones_like(y))

@@ -114,11 +114,14 @@ def test_folded_gradients_are_rounded_once(backend, name, dtype):
     case = REWRITTEN[name][0].but(dtype=dtype, activation="identity")
     case = case.but(implementation=None) if backend == "lax" else case
     x, w, bias, dy = case.inputs()
-    # A fold sums the even and the odd columns apart, and those sums overflow float16.
+    # A fold sums the even and the odd columns apart, which is exact in float32 but not in 16 bits.
     columns = np.arange(dy.shape[-2])[:, None]
     alternating = (-1) ** columns * (columns >= 4) * (columns < (len(columns) - 4) // 2 * 2)
     alternating = np.broadcast_to(alternating, dy.shape)
-    x, dy = np.ones_like(x), np.where(alternating, 2048 * alternating, np.sign(dy)).astype(dy.dtype)
+    x, dy = (
+        np.ones_like(x),
+        np.where(alternating, 512.0 * alternating, np.sign(np.float64(dy))).astype(dy.dtype),
+    )
     with as_if_large():
         found = jax.jit(case.step)(x, w, bias, dy)
     for value, exact in zip(found[2:], case.expected(x, w, bias, dy)[2:]):

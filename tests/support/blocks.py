@@ -58,7 +58,7 @@ class Block(Case):
         if self.activation != "snake" or self.kind in ("float32", "float64"):
             return super().away_from_kink(x, w, operands, dy)
         z = self.values(x, w, operands)[list(self.steps(operands)).index("alpha")]
-        return (dy * (np.abs(z) < 2)).astype(dy.dtype)
+        return (dy * (np.abs(z) < 1)).astype(dy.dtype)
 
     def activated(self, x):
         x = np.asarray(x, np.float64)

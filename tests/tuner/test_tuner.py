@@ -251,8 +251,11 @@ def test_deterministic_gives_the_same_bits_in_every_run_and_process(tmp_path):
     assert len(first.split()) == 3
 
 
-def test_every_timed_cudnn_engine_is_right():
-    for problem in problems_in(cuda_text(DENSE.step, *DENSE.inputs())):
+@pytest.mark.parametrize(
+    "case", [DENSE, Case((4, 32, 32, 32), (3, 3), 64, 2, precision="default", activation="silu")]
+)
+def test_every_timed_cudnn_engine_is_right(case):
+    for problem in problems_in(cuda_text(case.step, *case.inputs())):
         if json.loads(problem)["op"] != "bias_grad":
             timed = [row for row in native().survey(problem, "cudnn") if row[1]]
             assert timed

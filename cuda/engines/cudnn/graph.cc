@@ -219,6 +219,14 @@ class Graph : public fe::graph::Graph {
   Problem problem_;
 };
 
+// In cuDNN 9.19 these accept the problem and then read beyond its tensors.
+bool is_erratum(const Problem& p, const std::string& tag) {
+  auto uneven = [](const Axis& a) { return a.pad_low != a.pad_high(); };
+  return p.op == Op::kWgrad && p.dtype == Dtype::kFloat32 &&
+         std::any_of(p.axes.begin(), p.axes.end(), uneven) &&
+         (starts_with(tag, "eng20_") || starts_with(tag, "eng1_"));
+}
+
 class CudnnPlan : public Engine {
  public:
   CudnnPlan(Device& device, const Problem& problem, std::unique_ptr<Graph> graph)
@@ -260,6 +268,8 @@ class CudnnPlan : public Engine {
 }  // namespace
 
 bool cudnn_has_steps(const Problem& problem) {
+  // In cuDNN 9.19 the engines can leave NaN in the outputs if there is a second one in float32.
+  if (problem.has(kSaved) && problem.type(kSaved) == Dtype::kFloat32) return false;
   return std::all_of(problem.epilogue.begin(), problem.epilogue.end(), [](const Step& step) {
     // In cuDNN 9.19 the engines accept an operand for each sample, and then fault.
     return !step.pulls_back && step.extent != Extent::kSample && step_builders().count(step.kind);
@@ -289,6 +299,10 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
     for (int i = 0; i < graph.get_execution_plan_count(); ++i) {
       std::string tag = graph.tag(i);
       if (!seen.insert(tag).second) continue;
+      if (is_erratum(problem, tag)) {
+        rejections.push_back(prefix + tag + ": it is wrong with uneven padding");
+        continue;
+      }
       fe::error_t status = graph.check_config(i);
       if (status.is_good()) {
         configs.push_back({tag, list, i, graph.compiles(i)});
