@@ -78,4 +78,5 @@ class Layer:
             operand = views.arrange(operand, view, self.shape)
         else:
             operand = jnp.full((1,) * len(self.shape), step.operand, sum_dtype(self.dtype))
-        return Applied(step.kind, operand=-operand if step.negated else operand)
+        rounded = isinstance(step.operand, Source) and step.operand.rounded
+        return Applied(step.kind, operand=-operand if step.negated else operand, rounded=rounded)

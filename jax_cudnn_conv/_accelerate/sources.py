@@ -16,6 +16,7 @@ from .views import View
 class Source(NamedTuple):
     atom: Any
     view: View
+    rounded: bool = False  # The program reads it through a cast to 16 bits.
 
     def is_same(self, other: "Source") -> bool:
         return self.atom is other.atom and self.view == other.view
@@ -30,7 +31,7 @@ class Source(NamedTuple):
     def before(self, eqn: JaxprEqn, shape: Shape) -> "Source | None":
         """Through the view or broadcast that made it. `shape` has the convolution's axes."""
         view = views.backward(self.view, eqn)
-        earlier = None if view is None else Source(eqn.invars[0], view)
+        earlier = None if view is None else self._replace(atom=eqn.invars[0], view=view)
         return earlier if earlier and earlier.can_be_arranged(shape) else None
 
 
@@ -59,7 +60,7 @@ def source_of(flow: Dataflow, source: Source, shape: Shape, *, casts: bool = Tru
         elif eqn.primitive.name in RETYPINGS:
             earlier = source._replace(atom=eqn.invars[0])
         elif casts and (is_narrowing(eqn) or is_widening(eqn)):
-            earlier, casts = source._replace(atom=eqn.invars[0]), False
+            earlier, casts = Source(eqn.invars[0], source.view, is_narrowing(eqn)), False
         if earlier is None:
             break
         source = earlier

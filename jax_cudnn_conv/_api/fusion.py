@@ -23,6 +23,7 @@ class Applied:
     constant: float = 0.0
     # With the axes of the value that it meets, in the caller's layout. Any of them may be 1 long.
     operand: Array | None = None
+    rounded: bool = False  # As in `Step`.
 
     def __call__(self, value: Array) -> Array:
         """Unfused."""
@@ -72,7 +73,8 @@ def _step(applied: Applied, layout: Layout, data: jnp.dtype) -> Step:
     if applied.operand is None:
         return Step(applied.kind, applied.constant)
     dtype = data if applied.operand.dtype == data else sum_dtype(data)
-    return Step(applied.kind, extent=_extent(layout.sizes(applied.operand.shape)), dtype=dtype)
+    extent = _extent(layout.sizes(applied.operand.shape))
+    return Step(applied.kind, extent=extent, dtype=dtype, rounded=applied.rounded)
 
 
 def _extent(sizes: Shape) -> Extent:

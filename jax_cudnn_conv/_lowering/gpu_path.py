@@ -7,7 +7,7 @@ from typing import Any
 from jax import Array, ShapeDtypeStruct, lax
 
 from .._model.problem import Problem
-from .._model.steps import operand_name
+from .._model.steps import Step, operand_name
 from . import lax_steps, workspace
 from .custom_call import custom_call, describe_steps
 from .each_copy import for_each_copy
@@ -70,7 +70,7 @@ def _call(slicing: Slicing, a: Array, b: Array, operands: Operands) -> list[Arra
     inputs: dict[str, Array] = {r: slicing.cut(r, x) for r, x in zip(problem.operands, (a, b))}
     for i, (step, operand) in enumerate(zip(problem.epilogue, operands)):
         if operand is not None:
-            operand = _at_least(operand, problem)
+            operand = _as_read(step, operand, problem)
             by_channel = step.extent == "channel"
             cut = slicing.repeat if by_channel else partial(slicing.cut, problem.result)
             inputs[operand_name(i)] = cut(operand)
@@ -87,10 +87,12 @@ def _call(slicing: Slicing, a: Array, b: Array, operands: Operands) -> list[Arra
     return [slicing.join(problem.result, slices) for slices in results.values()]
 
 
-def _at_least(operand: Array, problem: Problem) -> Array:
-    """No buffer of a call is narrower than its data."""
+def _as_read(step: Step, operand: Array, problem: Problem) -> Array:
+    """No buffer of a call is narrower than its data, and cuDNN's precompiled engines take no wider
+    one."""
     narrower = operand.dtype.itemsize < problem.dtype.itemsize
-    return operand.astype(problem.dtype) if narrower else operand
+    for_cudnn = step.rounded and not route(problem).ours
+    return operand.astype(problem.dtype) if narrower or for_cudnn else operand
 
 
 def describe(slicing: Slicing, op: str) -> dict[str, Any]:

@@ -27,6 +27,8 @@ class Step:
     dtype: jnp.dtype | None = None  # Of the operand, and of its gradient.
     # The step multiplies by its kind's derivative at the operand: a prologue's, inside dgrad.
     pulls_back: bool = False
+    # The user's program rounds the float32 operand to the data's dtype, so a call may as well.
+    rounded: bool = False
 
     @property
     def row(self) -> Kind:

@@ -19,6 +19,7 @@ from jax_cudnn_conv._model.steps import MAX_STEPS
 from jax_cudnn_conv._primitives.convolution import conv_p
 
 from ..support.cases import assert_trees_close, normal
+from ..support.platforms import cuda_text, problems_in
 from .test_accelerate import KEY, conv, exact, fused  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("exact")
@@ -238,6 +239,18 @@ def test_a_float32_bias_has_a_float32_gradient():
     variables = model.init(KEY, x)
     gradient = jax.grad(jcc.accelerate(lambda v: model.apply(v, x).astype(F32).sum()))
     np.testing.assert_array_equal(jax.jit(gradient)(variables)["params"]["bias"], 257)
+
+
+@pytest.mark.parametrize(("cast", "read_as"), [(True, "bfloat16"), (False, "float32")])
+def test_cudnn_is_given_a_rounded_bias_only_if_the_program_rounds_it(cast, read_as):
+    x, w, bias = normal(0, 2, 8, 64, dtype=BF16), normal(1, 3, 64, 64, dtype=BF16), normal(2, 64)
+
+    def layer(x, w, bias):
+        z = lax.conv_general_dilated(x, w, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"))
+        return jax.nn.relu(z + (bias.astype(BF16) if cast else bias)).astype(BF16)
+
+    (problem,) = problems_in(cuda_text(jcc.accelerate(layer), x, w, bias))
+    assert f'["operand0","{read_as}"]' in problem
 
 
 class Block(nn.Module):
