@@ -13,7 +13,6 @@ _CALLS = 2
 
 class Launch(NamedTuple):
     kernel: str
-    instruction: str  # Of the compiled program, or "" if the profile does not say.
     microseconds: float  # Over the number of calls profiled.
 
     @property
@@ -24,9 +23,7 @@ class Launch(NamedTuple):
 
 def launches_in(profile: Any, calls: int) -> list[Launch]:
     return [
-        Launch(
-            event.name, str(dict(event.stats).get("hlo_op", "")), event.duration_ns / 1000 / calls
-        )
+        Launch(event.name, event.duration_ns / 1000 / calls)
         for plane in profile.planes
         for line in plane.lines
         if plane.name.startswith("/device:GPU") and line.name.startswith("Stream")

@@ -27,8 +27,11 @@ def instructions_of(hlo: str) -> Instructions:
     }
 
 
-def _looks_like_ours(launch: Launch, instructions: Instructions) -> bool:
-    """XLA names its own kernels after instructions. A matrix product could be either side's."""
+def _is_ours(launch: Launch, instructions: Instructions) -> bool:
+    """By name, since inside a CUDA graph the profile does not say which instruction launched it.
+
+    XLA names its own kernels after instructions. A matrix product could be either side's.
+    """
     if not any(instructions.values()):
         return False
     if re.sub(r"__\d+$", "", launch.kernel) in instructions:
@@ -37,20 +40,12 @@ def _looks_like_ours(launch: Launch, instructions: Instructions) -> bool:
 
 
 def split(launches: Iterable[Launch], instructions: Instructions) -> dict[str, Any]:
-    """Milliseconds a step: "ours", "xla", the "longest" kernels, and how much was "guessed".
-
-    A kernel belongs to the instruction that launched it. It is guessed from its name only where
-    the profile does not say which that was.
-    """
-    sums = {"ours": 0.0, "xla": 0.0, "guessed": 0.0}
+    """Milliseconds a step: "ours", "xla", and the "longest" kernels."""
+    sums = {"ours": 0.0, "xla": 0.0}
     by_kernel: dict[tuple[str, str], float] = defaultdict(float)
     for launch in launches:
         milliseconds = launch.microseconds / 1000
-        ours = instructions.get(_as_kernel_name(launch.instruction))
-        if ours is None:
-            ours = _looks_like_ours(launch, instructions)
-            sums["guessed"] += milliseconds
-        owner = "ours" if ours else "xla"
+        owner = "ours" if _is_ours(launch, instructions) else "xla"
         sums[owner] += milliseconds
         by_kernel[owner, launch.family] += milliseconds
     rows = sorted(([time, *key] for key, time in by_kernel.items()), reverse=True)

@@ -119,8 +119,6 @@ def _notes(rows: Mapping[str, Row]) -> list[str]:
     for network, row in rows.items():
         for name, fault in faults(network, row).items():
             notes.append(f"{network}, {name}: {fault.splitlines()[0][:160]}")
-        if (guessed := row.get("ours", {}).get("kernels", {}).get("guessed", 0)) >= 0.01:
-            notes.append(f"{network}, ours: {guessed:.2f} ms of kernels were split by name alone")
     return notes
 
 

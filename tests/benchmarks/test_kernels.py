@@ -19,40 +19,26 @@ planes {
   name: "/device:GPU:0"
   lines {
     name: "Stream #13(Compute)"
-    events { metadata_id: 1 duration_ps: 8000000 stats { metadata_id: 1 ref_value: 2 } }
+    events { metadata_id: 1 duration_ps: 8000000 }
     events { metadata_id: 1 duration_ps: 2000000 }
   }
   lines { name: "XLA Ops" events { metadata_id: 1 duration_ps: 8000000 } }
   event_metadata { key: 1 value { id: 1 name: "hopper" } }
-  stat_metadata { key: 1 value { id: 1 name: "hlo_op" } }
-  stat_metadata { key: 2 value { id: 2 name: "ffi_call.2" } }
 }
 """
 
 
-# jaxlib aborts if this warning of its own is made an error.
-@pytest.mark.filterwarnings("ignore:builtin type .* has no __module__")
-def test_a_profile_gives_each_launch_once_with_its_instruction():
+def test_a_profile_gives_each_launch_once():
     found = launches_in(jax.profiler.ProfileData.from_text_proto(PROFILE), calls=2)
-    assert found == [Launch("hopper", "ffi_call.2", 4), Launch("hopper", "", 1)]
+    assert found == [Launch("hopper", 4), Launch("hopper", 1)]
 
 
-def test_a_kernel_belongs_to_the_instruction_that_launched_it():
-    launches = [
-        Launch("nvjet_tst", "ffi_call.2", 1000),
-        Launch("nvjet_tst", "custom-call.3", 2000),
-        Launch("loop_add_fusion_4", "loop_add_fusion.4", 1500),
-        Launch("loop_add_fusion_5", "loop_add_fusion.4", 1500),
-    ]
+def test_kernels_of_one_kind_are_summed_longest_first():
+    launches = [Launch("hopper", 1000), *[Launch("loop_add_fusion_4", 1500)] * 2]
     assert split(launches, instructions_of(HLO)) == {
         "ours": 1,
-        "xla": 5,
-        "guessed": 0,
-        "longest": [
-            [3, "xla", "loop_add_fusion"],
-            [2, "xla", "nvjet_tst"],
-            [1, "ours", "nvjet_tst"],
-        ],
+        "xla": 3,
+        "longest": [[3, "xla", "loop_add_fusion"], [1, "ours", "hopper"]],
     }
 
 
@@ -66,8 +52,8 @@ def test_a_kernel_belongs_to_the_instruction_that_launched_it():
         ("MemcpyD2D", "xla"),
     ],
 )
-def test_without_an_instruction_the_name_decides_and_that_is_counted(kernel, owner):
-    launches = [Launch(kernel, "command_buffer_1", 1000)]
+def test_the_name_decides_whose_it_is(kernel, owner):
+    launches = [Launch(kernel, 1000)]
     found = split(launches, instructions_of(HLO))
-    assert found[owner] == found["guessed"] == 1
+    assert found[owner] == 1
     assert split(launches, instructions_of(HLO.replace("jax_cudnn_conv", "other")))["xla"] == 1
