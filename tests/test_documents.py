@@ -8,13 +8,21 @@ import pytest
 
 from docs import make_api
 
+from .support import recipes
 from .support.platforms import ROOT, run_python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {p.name: re.findall(r"```python\n(.*?)```", p.read_text(), re.DOTALL) for p in PAGES}
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
+def test_the_recipes_are_those_that_the_tests_of_each_library_run():
+    assert list(recipes.RECIPES) == ["Keras", "linen", "nnx", "Haiku", "Equinox"]
+    assert list(recipes.RECIPES.values()) == EXAMPLES[recipes.PAGE.name]
+
+
+@pytest.mark.parametrize(
+    "page", [name for name, blocks in EXAMPLES.items() if blocks and name != recipes.PAGE.name]
+)
 def test_examples(page):
     assert run_python("".join(EXAMPLES[page]) + "print('reached the end')")[0].endswith("end\n")
 

@@ -32,12 +32,20 @@ def with_params(primitive: Any, **changes: Any) -> Any:
     return changed
 
 
-def with_routed_methods(primitive: Any, rules: Rules) -> Any:
+def takes_arrays(primitive: Any) -> bool:
     types = [*primitive.in_avals_flat, *primitive.out_avals_flat]
-    if _RULES in primitive.params or not all(isinstance(t, jax.core.ShapedArray) for t in types):
+    return all(isinstance(t, jax.core.ShapedArray) for t in types)
+
+
+def expansion(primitive: Any) -> Any:
+    expand = jax.make_jaxpr(lambda *flat: primitive.expand(*primitive.in_tree.unflatten(flat)))
+    return expand(*primitive.in_avals_flat)
+
+
+def with_routed_methods(primitive: Any, rules: Rules) -> Any:
+    if _RULES in primitive.params or not takes_arrays(primitive):
         return primitive
-    expansion = jax.make_jaxpr(lambda *flat: primitive.expand(*primitive.in_tree.unflatten(flat)))
-    convolves = contents(expansion(*primitive.in_avals_flat)).convolves
+    convolves = contents(expansion(primitive)).convolves
     if not (convolves or any(map(callable, primitive.params.values()))):
         return primitive
     changes: dict[str, Any] = {_RULES: rules._replace(convolves=convolves)}

@@ -10,8 +10,10 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from .._api import arguments as check
-from .._api.tracing import trace
+from .absence import warn_if_no_convolution
+from .capture import Captured
 from .escapes import Watched
+from .keras_objects import is_keras_object, route_in_place
 from .routing import substitute
 
 P = ParamSpec("P")
@@ -33,12 +35,15 @@ def accelerate(fn: Any = ..., implementation: str | None = None) -> Any:
 
     A zero pad and an activation before a convolution, and biases, scales, residuals and
     activations after it, are fused with it where that saves a pass over memory. `fn` is traced on
-    each call, so put `jax.jit` outside.
+    each call, so put `jax.jit` outside. A function that holds no convolution gives one warning.
+
+    A Keras model, layer or loss is changed in place and returned, so that `fit`, `evaluate` and
+    `predict` use it.
 
     Args:
         fn: any function that JAX can trace, and that gives its arrays back in a pytree. Arguments
-            that are not arrays pass through as they are, and updates to refs and to the variables
-            of Flax nnx arguments are kept. Left out, the result is a decorator.
+            that are not arrays pass through as they are, and updates to refs, to Keras's variables
+            and to those of Flax nnx arguments are kept. Left out, the result is a decorator.
         implementation: as for `conv`.
     """
     implementation = check.implementation(implementation)
@@ -46,13 +51,21 @@ def accelerate(fn: Any = ..., implementation: str | None = None) -> Any:
         return partial(accelerate, implementation=implementation)
     if not callable(fn):
         raise TypeError(f"accelerate takes a function, got {fn!r}")
+    if is_keras_object(fn):
+        return route_in_place(fn, partial(routed, implementation))
+    return routed(implementation, fn)
 
+
+def routed(
+    implementation: str | None, fn: Callable[..., Any], owner: Any = None
+) -> Callable[..., Any]:
     # A module's attributes must not be copied onto the wrapper.
     @wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:
         watched = Watched(fn)
-        traced = trace(watched, args, kwargs)
-        watched.check((args, kwargs), traced.outputs.others)
+        traced = Captured(watched, args, kwargs, owner=owner)
+        watched.check((args, kwargs), traced.other_results)
+        warn_if_no_convolution(fn, traced.jaxpr)
         outputs = jaxpr_as_fun(substitute(implementation, traced.jaxpr))(*traced.arrays)
         if jax.config.jax_debug_nans:
             _show_to_debug_nans(outputs)

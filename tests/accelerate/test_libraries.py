@@ -1,4 +1,4 @@
-"""Each kind of step is found around the stock layers of Flax and Equinox."""
+"""The recipes work, and each kind of step is found around the layers of Flax and Equinox."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,10 +15,17 @@ from jax.nn import relu
 from jax_cudnn_conv._model.kinds import ACTIVATIONS
 
 from ..support.cases import normal
+from ..support.recipes import check_recipe
 from .test_accelerate import KEY, exact  # noqa: F401
 from .test_steps import BF16, F32, X, assert_same, problems, steps
 
 pytestmark = pytest.mark.usefixtures("exact")
+
+
+@pytest.mark.parametrize("library", ["linen", "Haiku", "Equinox"])
+def test_the_recipe(cpu_custom_calls, library):
+    with jax.default_prng_impl("unsafe_rbg"):  # The quickest to compile.
+        check_recipe(library)
 
 
 class Library(NamedTuple):

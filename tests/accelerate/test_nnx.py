@@ -12,12 +12,18 @@ import jax_cudnn_conv as jcc
 
 from ..api.test_general import FLAX_SETTINGS
 from ..support.cases import assert_trees_close, normal
+from ..support.recipes import check_recipe
 from .test_accelerate import X, exact  # noqa: F401
 from .test_libraries import Library, check_block, every_block
 
 # nnx imports JAX's private names, so a new JAX can break it. `.ci/run` also runs this file alone,
 # on a JAX that nnx works with.
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.mark.usefixtures("exact")
+def test_the_recipe(cpu_custom_calls):
+    check_recipe("nnx")
 
 
 class Stateful(nnx.Module):
@@ -89,6 +95,7 @@ UPDATES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*found no convolution")
 @pytest.mark.parametrize(("first", "update"), UPDATES.values(), ids=UPDATES)
 @pytest.mark.parametrize("run", [jcc.accelerate, lambda fn: partial(jcc.explain, fn)])
 def test_any_update_of_a_variable_is_kept(run, first, update):
