@@ -10,12 +10,14 @@ from ._accelerate import accelerate
 from ._api.general import conv_general_dilated
 from ._api.gradients import bias_grad, conv_dgrad, conv_wgrad
 from ._api.ops import conv, conv_bias_sigmoid, conv_transpose
+from ._compare import compare
 from ._explain import explain
 from ._model.options import options
 
 __all__ = [
     "accelerate",
     "bias_grad",
+    "compare",
     "conv",
     "conv_bias_sigmoid",
     "conv_dgrad",

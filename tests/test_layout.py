@@ -7,7 +7,7 @@ import pytest
 
 from .support.platforms import KERNELS, ROOT
 
-PYTHON = ["__main__", "__init__", "_explain", "_accelerate", "_api"]
+PYTHON = ["__main__", "__init__", "_compare", "_explain", "_accelerate", "_api"]
 PYTHON += ["_primitives", "_lowering", "_runtime", "_model"]
 CUDA = ["module", "xla", "tuner", "engines", "steps", "runtime", "problem"]
 PACKAGE = ROOT / "jax_cudnn_conv"

@@ -19,19 +19,22 @@ class Captured:
         self, fn: Callable[..., Any], args: Any, kwargs: Any, kind: Any = ARRAYS, owner: Any = None
     ) -> None:
         with _scope_type(keras_on_jax())() as scope:
+            outer = scope.original_scope
+            wanted = getattr(outer, "wants_losses", getattr(outer, "collect_losses", False))
+            scope.wants_losses = wanted or owner is not None
 
             def with_changes(*args: Any, **kwargs: Any) -> Any:
                 return fn(*args, **kwargs), [v for _, v in scope.updates.values()], scope.losses
 
             self._traced = trace(with_changes, args, kwargs, kind)
-        if scope.losses and getattr(scope.original_scope, "collect_losses", False):
-            if owner is None:
-                raise ValueError(
-                    "a Keras layer inside the function calls `add_loss`, and the model would not "
-                    "get that loss. Give `accelerate` the layer or the model itself."
-                )
+        if scope.losses and wanted and owner is None:
+            raise ValueError(
+                "a Keras layer inside the function calls `add_loss`, and the model would not get "
+                "that loss. Give `accelerate` the layer or the model itself."
+            )
+        if scope.losses and outer:
             # A layer knows its losses by `id`, and would claim a later one that reused an address.
-            weakref.finalize(scope.original_scope, scope.losses.clear)
+            weakref.finalize(outer, scope.losses.clear)
         self._variables = [variable for variable, _ in scope.updates.values()]
         self._owner = owner
         self.jaxpr, self.arrays = self._traced.jaxpr, self._traced.arrays
@@ -57,6 +60,8 @@ def keras_on_jax() -> Any:
 
 
 class _NoScope:
+    original_scope = None
+
     def __init__(self) -> None:
         self.updates: dict[int, tuple[Any, Any]] = {}
         self.losses: list[Any] = []

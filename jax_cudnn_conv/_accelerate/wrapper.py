@@ -14,6 +14,7 @@ from .absence import warn_if_no_convolution
 from .capture import Captured
 from .escapes import Watched
 from .keras_objects import is_keras_object, route_in_place
+from .modes import mode
 from .routing import substitute
 
 P = ParamSpec("P")
@@ -62,6 +63,9 @@ def routed(
     # A module's attributes must not be copied onto the wrapper.
     @wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:
+        if not mode.value.routes:
+            mode.value.met = True
+            return fn(*args, **kwargs)
         watched = Watched(fn)
         traced = Captured(watched, args, kwargs, owner=owner)
         watched.check((args, kwargs), traced.other_results)

@@ -93,6 +93,14 @@ def test_a_direct_call_leaves_the_model_its_losses():
     assert_trees_close(model.losses, expected.losses)
 
 
+def test_compare_leaves_the_model_as_it_was():
+    model = network()
+    before = values(model)
+    assert jcc.compare(model, X, training=True).differences[0].relative < 1e-5
+    assert_trees_close(values(model), before)
+    assert "call" not in vars(model)
+
+
 def test_a_loss_that_would_be_lost_is_refused():
     layer = layers.Conv2D(4, 3, activity_regularizer="l2")
     layer.build(X.shape)
