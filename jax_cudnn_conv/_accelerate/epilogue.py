@@ -37,7 +37,7 @@ class _Link(NamedTuple):
 def take_epilogue(flow: Dataflow, layer: Layer) -> None:
     links = _chain(flow, layer)
     while links and not _is_worth_taking(flow, layer, links):
-        links.pop()
+        layer.declined = links.pop().step or layer.declined
     for link in links:
         layer.result = link.result
         layer.positions += link.positions

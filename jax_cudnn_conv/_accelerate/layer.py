@@ -37,6 +37,7 @@ class Layer:
     before: Sequence[FoundStep] = ()
     after: Sequence[FoundStep] = ()
     views: list[JaxprEqn] = field(default_factory=list)  # To apply to the fused result.
+    declined: FoundStep | None = None  # The first step that matched, but was not worth taking.
 
     @classmethod
     def of(cls, eqn: JaxprEqn, position: int) -> "Layer":
