@@ -11,7 +11,7 @@ from ._api.general import conv_general_dilated
 from ._api.gradients import bias_grad, conv_dgrad, conv_wgrad
 from ._api.ops import conv, conv_bias_sigmoid, conv_transpose
 from ._compare import compare
-from ._explain import explain
+from ._explain import explain, plan
 from ._model.options import options
 
 __all__ = [
@@ -26,4 +26,5 @@ __all__ = [
     "conv_wgrad",
     "explain",
     "options",
+    "plan",
 ]

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import jax
+
 from .._api.tracing import ARRAYS, trace
 
 
@@ -39,6 +41,16 @@ class Captured:
         self._owner = owner
         self.jaxpr, self.arrays = self._traced.jaxpr, self._traced.arrays
         self.other_results = self._traced.outputs.others
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The arrays that it closes over too. Compiled in, a model's weights would take long."""
+        return [*self.jaxpr.consts, *self.arrays]
+
+    def evaluate(self, *inputs: Any) -> tuple[list[Any], int]:
+        """Under `jit`, the second result lies on the program's devices even if it has no other."""
+        count = len(self.jaxpr.consts)
+        return jax.core.eval_jaxpr(self.jaxpr.jaxpr, inputs[:count], *inputs[count:]), 0
 
     def results(self, outputs: Sequence[Any]) -> Any:
         return self._traced.outputs.fill(outputs)[0][0]

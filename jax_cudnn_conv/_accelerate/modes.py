@@ -1,14 +1,24 @@
 """How `compare` and `explain` steer the `accelerate` calls inside the function that they trace."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
+from jax.extend.core import Var
+
+
+class Note(NamedTuple):
+    weights: str | None = None  # Their path in the arguments.
+    stopped: str | None = None
+    advice: str | None = None
 
 
 @dataclass(eq=False)
 class Mode:
     routes: bool = True
     met: bool = False  # Set by an `accelerate` that was told not to route.
+    notes: dict[str, Note] | None = None  # If they are wanted, by the scope of each layer.
+    names: dict[Var, str] = field(default_factory=dict)  # Of the arguments.
 
 
 # A user context is part of jit's cache key, so a new mode is never given an earlier trace.

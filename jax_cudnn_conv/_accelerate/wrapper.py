@@ -15,6 +15,7 @@ from .capture import Captured
 from .escapes import Watched
 from .keras_objects import is_keras_object, route_in_place
 from .modes import mode
+from .notes import name_arguments
 from .routing import substitute
 
 P = ParamSpec("P")
@@ -70,6 +71,7 @@ def routed(
         traced = Captured(watched, args, kwargs, owner=owner)
         watched.check((args, kwargs), traced.other_results)
         warn_if_no_convolution(fn, traced.jaxpr)
+        name_arguments(traced, args, kwargs)
         outputs = jaxpr_as_fun(substitute(implementation, traced.jaxpr))(*traced.arrays)
         if jax.config.jax_debug_nans:
             _show_to_debug_nans(outputs)

@@ -64,21 +64,12 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
 
 
 class _Program:
-    """Arrays that the function closes over become arguments, as a model's weights would be."""
-
     def __init__(self, steering: Mode, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
         start = time.perf_counter()
         with mode(steering):
             self.traced = Captured(fn, args, kwargs)
-            jaxpr = self.traced.jaxpr
-            inputs = _on_devices([*jaxpr.consts, *self.traced.arrays])
-            count = len(jaxpr.consts)
-
-            def evaluate(*inputs: Any) -> Any:
-                # The extra result lies on the program's devices, even if it has no other.
-                return jax.core.eval_jaxpr(jaxpr.jaxpr, inputs[:count], *inputs[count:]), 0
-
-            compiled = jax.jit(evaluate).lower(*inputs).compile()
+            inputs = _on_devices(self.traced.inputs)
+            compiled = jax.jit(self.traced.evaluate).lower(*inputs).compile()
         self.run = partial(compiled, *inputs)
         _, marker = jax.block_until_ready(self.run())
         self.first_call = time.perf_counter() - start

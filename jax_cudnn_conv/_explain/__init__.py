@@ -1,5 +1,5 @@
 """Says how each convolution in a function runs."""
 
-from .running import explain
+from .running import explain, plan
 
-__all__ = ["explain"]
+__all__ = ["explain", "plan"]

@@ -38,9 +38,9 @@ def test_only_the_gradients_that_run_are_listed():
 
 def test_it_is_a_table_in_a_terminal_and_a_notebook():
     report = jcc.explain(mixed, X, W, BIAS, train=False)
-    heading, line = str(report).splitlines()
+    heading, line, *_ = str(report).splitlines()
     assert line[heading.index("fused") :].startswith("bias+relu")
-    assert "<td>implementation=&quot;xla&quot;</td>" in report._repr_html_()
+    assert "Left to XLA: implementation=&quot;xla&quot;." in report._repr_html_()
     assert str(jcc.explain(np.negative, 1)) == "no convolutions"
 
 
