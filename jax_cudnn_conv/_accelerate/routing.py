@@ -31,6 +31,7 @@ from .equations import (
 )
 from .inlining import Span, can_open, close_jits, open_jits
 from .layer import Layer
+from .notes import noted
 from .objects import with_params, with_routed_methods
 from .prologue import take_float32_weights, take_input_activation, take_pad
 from .rules import Rules, bind_with_rules
@@ -56,7 +57,7 @@ def substitute(implementation: str | None, jaxpr: Any, tangents: int = 0) -> Any
                 changes[position] = defer(eqn, partial(_run_nested, eqn, implementation))
         elif not (reason := _reason_for_lax(eqn)):
             layer = _match_layer(flow, position)
-            run = partial(_run_layer, layer, implementation)
+            run = noted(partial(_run_layer, layer, implementation), flow, layer)
             changes |= dict.fromkeys(layer.positions)
             changes[max(layer.positions)] = defer(
                 eqn, run, invars=layer.inputs, outvars=[layer.result]
