@@ -1,0 +1,169 @@
+"""Names, floors, counts and totals, and the plan for a named card."""
+
+import json
+from types import SimpleNamespace
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jax_cudnn_conv as jcc
+from jax_cudnn_conv._explain import calls, running
+from jax_cudnn_conv._explain.cards import CARDS, card_named, card_of
+
+from ..accelerate.test_accelerate import KEY, W, X, conv
+
+
+def types(*shapes):
+    return [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+
+
+LARGE = types((128, 56, 56, 64), (3, 3, 64, 64))
+LARGE_FLOPS = 2 * 128 * 56 * 56 * 9 * 64 * 64
+
+
+def test_layers_are_named_by_their_weights_in_both_passes():
+    def loss(model, x):
+        for block in model["blocks"]:
+            x = jnp.tanh(conv(x, block["w"] * 2))
+        return x.sum()
+
+    model = {"blocks": [{"w": W}, {"w": W + 1}]}
+    report = jcc.plan("H100", jax.jit(jax.grad(jcc.accelerate(loss))), model, X)
+    for operation in ("fprop", "wgrad"):
+        names = {row.layer for row in report if row.operation == operation}
+        assert names == {"blocks/0/w", "blocks/1/w"}
+
+
+@pytest.mark.parametrize("route", [jcc.accelerate, lambda fn: fn], ids=["routed", "lax"])
+def test_or_else_by_their_scopes(route):
+    model = nn.Sequential([nn.Conv(8, (3, 3)), jnp.tanh, nn.Conv(8, (3, 3))])
+    variables = jax.tree.map(jnp.zeros_like, jax.eval_shape(model.init, KEY, X))
+    report = jcc.plan("H100", route(lambda x: model.apply(variables, x)), X)
+    assert [row.layer for row in report] == ["Sequential/layers_0", "Sequential/layers_2"]
+    assert all(row.source.startswith("test_report.py:") for row in report)
+
+
+def test_or_else_by_their_lines_which_fold():
+    def twice(x, w):
+        x = jcc.conv(x, w)
+        return jcc.conv(x, w)
+
+    report, line = jcc.plan("H100", twice, X, W), twice.__code__.co_firstlineno
+    assert [row.layer for row in report] == [f"test_report.py:{line + i}" for i in (1, 2)]
+    _, folded, blank, *_ = str(report).splitlines()
+    assert folded.split()[:6] == [report[0].layer, "and", "1", "more", "2", "fprop"] and not blank
+
+
+def test_a_name_stays_text():
+    name = "<img src=x>\n\x1b[2J$a$"
+    report = jcc.plan("H100", jcc.accelerate(lambda p: conv(X, p[name])), {name: W})
+    assert report[0].layer == name
+    assert r"<img src=x>\n\x1b[2J$a$" in str(report).splitlines()[1]
+    assert "<img" not in report._repr_html_() and "&lt;img" in report._repr_html_()
+
+
+def test_the_plan_follows_the_card():
+    (hopper,), (ampere,) = (jcc.plan(card, jcc.conv, *LARGE) for card in ("H100", "A100"))
+    assert (hopper.engine, hopper.implementation, hopper.time) == ("hopper", "kernel", None)
+    assert (ampere.engine, ampere.implementation) == ("cudnn", "cudnn")
+    # The fold has more products than the layer, whose own make the floor.
+    assert ampere.shapes[1] != LARGE[1].shape
+    assert ampere.floor == pytest.approx(LARGE_FLOPS / 312e6)
+    assert jcc.plan("sm_80", jcc.conv, *LARGE).floor is None
+
+
+@pytest.mark.parametrize("route", [jcc.accelerate, lambda fn: fn], ids=["routed", "lax"])
+def test_a_floor_counts_only_the_bytes_that_are_read(route):
+    def strided(x, w):
+        return lax.conv_general_dilated(x, w, (2, 2), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+    report = jcc.plan("H100", route(strided), *types((8, 64, 64, 64), (1, 1, 64, 64)))
+    assert report.floor == pytest.approx(2 * (2 * 8 * 32 * 32 * 64 + 64 * 64) / 3.35e6)
+
+
+def test_the_floor_of_float32_follows_the_precision():
+    x, w = (jax.ShapeDtypeStruct(t.shape, "float32") for t in LARGE)
+    for precision, rate in (("default", 156e6), ("highest", 19.5e6)):
+        report = jcc.plan("A100", jcc.conv, x, w, precision=precision)
+        assert report.floor == pytest.approx(LARGE_FLOPS / rate)
+        assert "Runs in float32: 1." in str(report)
+
+
+def test_totals_count_a_scan_s_turns_and_one_device_s_share():
+    def deep(x, w):
+        return lax.scan(lambda x, _: (jcc.conv(x, w), None), x, length=5)[0]
+
+    report = jcc.plan("A100", deep, *LARGE)
+    assert (report[0].runs, report.floor) == (5, pytest.approx(5 * LARGE_FLOPS / 312e6))
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "batch")
+    x = LARGE[0].update(sharding=NamedSharding(mesh, PartitionSpec("batch")))
+    assert jcc.plan("A100", deep, x, LARGE[1]).floor == pytest.approx(report.floor / mesh.size)
+
+
+@pytest.mark.parametrize(
+    ("steps", "runs", "time"),
+    [
+        ([("backward", "hopper:a"), ("dgrad", "cudnn:b")], [1, 0], 10),
+        ([("dgrad", "cudnn:a"), ("wgrad", "split"), ("wgrad", "cudnn:b")], [1, 1, 0], 20),
+    ],
+)
+def test_a_plan_inside_another_is_timed_once(monkeypatch, steps, runs, time):
+    """The tuner's findings are made up, as it lists them."""
+
+    def found(problem):
+        return [(json.dumps(json.loads(problem) | {"op": op}), name, 0, 10.0) for op, name in steps]
+
+    monkeypatch.setattr(calls, "native", lambda: SimpleNamespace(steps=found))
+    monkeypatch.setattr(running, "planned_rows", calls.tuned_rows)
+    report = jcc.plan(
+        "H100", jax.grad(lambda *args: jcc.conv_bias_sigmoid(*args, None).sum(), (0, 1)), *LARGE
+    )
+    report = type(report)(report[len(steps) :], report.card)
+    assert ([row.runs for row in report], report.time) == (runs, time)
+    assert f"{time}.0 us, {time / report.floor:.2f}x their floor" in str(report)
+
+
+@pytest.mark.gpu
+def test_a_tuned_step_has_its_card_its_times_and_its_lines():
+    device = jax.devices()[0]
+    step = jax.grad(jcc.accelerate(lambda x, w: jnp.tanh(conv(x, w)).sum()), (0, 1))
+    report = jcc.explain(step, *LARGE)
+    assert report.card.name == device.device_kind and report.time > 0
+    assert {row.source.partition(":")[0] for row in report} == {"test_accelerate.py"}
+
+
+@pytest.mark.parametrize(
+    ("card", "spellings"),
+    [
+        ("H100 SXM 80GB", ["h100", " H-100 ", "NVIDIA H100 80GB HBM3", "h100_sxm5"]),
+        ("H100 PCIe 80GB", ["NVIDIA H100 PCIe", "h100-80gb-pcie"]),
+        ("A100 SXM 40GB", ["NVIDIA A100-SXM4-40GB", "a100 40 GB"]),
+        ("A100 PCIe 80GB", ["NVIDIA A100 80GB PCIe"]),
+        ("A10 24GB", ["a10"]),
+        ("RTX 4090 24GB", ["NVIDIA GeForce RTX 4090", "rtx4090", "4090"]),
+        ("sm_90", ["SM90", "sm-90", "9.0", "sm_90a", "compute_90"]),
+        ("sm_120", ["12.0", "120"]),
+    ],
+)
+def test_a_card_s_name_in_any_spelling(card, spellings):
+    assert {card_named(name).name for name in spellings} == {card}
+
+
+def test_each_card_s_own_name_finds_it():
+    assert tuple(card_named(card.name) for card in CARDS) == CARDS
+
+
+@pytest.mark.parametrize("name", ["T4", "sm_75", "RTX 4090 Laptop GPU", "H100 40GB", "L40", ""])
+def test_another_card_is_not_taken_for_a_known_one(name):
+    with pytest.raises(ValueError, match=r"not a known card\. Name one of A100"):
+        jcc.plan(name, conv, X, W)
+    assert card_of(name, "8.9") == (name, 89, None)
+
+
+def test_plan_takes_the_card_first():
+    with pytest.raises(TypeError, match="the card is a name"):
+        jcc.plan(conv, X, W)
