@@ -1,0 +1,1 @@
+"""Convolutions on several devices, where more than the batch may be sharded."""
