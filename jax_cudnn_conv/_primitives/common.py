@@ -17,6 +17,7 @@ from .. import _runtime
 from .._lowering.custom_call import devices_to_share
 from .._model.architectures import PORTABLE, Architecture
 from .._model.geometry import Shape
+from .sharded import sharded_form
 
 Function = Callable[..., Sequence[Array]]
 Axes = Sequence[int | None]
@@ -87,6 +88,8 @@ def gpu_form(
 
 def gpu_lowering(primitive: Primitive) -> Callable[..., Any]:
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        if sharded := sharded_form(ctx, primitive, params, OTHER_FORMS[primitive]):
+            return lower_through(*sharded, *operands)
         exported = ctx.module_context.lowering_parameters.for_export
         row = PORTABLE if exported else _runtime.architecture(jax.local_devices()[0])
         return lower_through(

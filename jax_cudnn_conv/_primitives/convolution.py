@@ -12,7 +12,7 @@ from .._lowering.lax_steps import operands_in
 from .._model.geometry import Role
 from .._model.problem import Problem
 from .._model.steps import operand_names
-from . import batching, common
+from . import batching, common, sharded
 
 
 def input_names(problem: Problem) -> tuple[str, ...]:
@@ -57,6 +57,7 @@ def _elsewhere(*inputs: Array, problem: Problem) -> list[Array]:
 
 
 conv_p = common.new_primitive("conv", on_gpu=_on_gpu, elsewhere=_elsewhere)
+sharded.CONVOLUTIONS.add(conv_p)
 
 
 @conv_p.def_abstract_eval
