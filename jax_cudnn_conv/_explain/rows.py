@@ -20,6 +20,7 @@ from .._model.problem import Problem, unsupported
 from .._primitives.common import GPU_FORMS, OTHER_FORMS, gpu_form
 from .._primitives.convolution import conv_p
 from .._primitives.pullback import pullback_p
+from .._primitives.sharded import LEFT_TO_XLA, Forms, key_of
 from . import floors
 from .calls import differentiated, labels
 from .cards import Card
@@ -33,6 +34,7 @@ _NOT_ROUTED = "calls lax directly; wrap it in accelerate"
 class Target(NamedTuple):
     card: Card | None
     call_rows: Callable[[str, int], Iterator[Row]]  # Of a custom call, given how often it runs.
+    sharded: Forms | None = None
 
 
 def rows_of(jaxpr: Jaxpr, target: Target, devices: int) -> list[tuple[Row, Place]]:
@@ -72,17 +74,22 @@ def _types(atoms: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
 def _primitive_rows(eqn: JaxprEqn, target: Target, devices: int) -> list[Row]:
     problem: Problem | None = eqn.params.get("problem")
     reason, no_gpu = None, None if target.card else _NO_GPU
+    types: Sequence[Any] = _types(eqn.invars)
+    sharded = devices > 1 and (target.sharded or {}).get(key_of(eqn.primitive, eqn.params, types))
     if eqn.primitive is conv_p and problem:
         reason = problem.lax_reason or no_gpu or ("it is empty" if problem.geometry.empty else None)
     elif eqn.primitive is pullback_p:
         reason = unsupported(_types(eqn.invars)[0].dtype, 1) or no_gpu
         reason = 'implementation="xla"' if eqn.params["implementation"] == "xla" else reason
+        reason = reason or (LEFT_TO_XLA if sharded else None)
     if reason:
         return [_xla_row(eqn, "xla", reason)]
     form: Callable[..., Any] = partial(OTHER_FORMS[eqn.primitive], **eqn.params)
-    if target.card:
+    if sharded:
+        form, types, devices = sharded
+    elif target.card:
         form = gpu_form(eqn.primitive, eqn.params, devices, architecture_of(target.card.capability))
-    lowered = jax.make_jaxpr(form)(*_types(eqn.invars)).jaxpr
+    lowered = jax.make_jaxpr(form)(*types).jaxpr
     rows = [row for row, _ in rows_of(lowered, target, devices)]
     if eqn.primitive is not conv_p or not problem:
         return rows

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from .._accelerate.capture import Captured
 from .._accelerate.modes import Mode, mode
 from .._api.tracing import ARRAYS
+from .._primitives.sharded import recording
 from .._runtime import is_nvidia
 from .calls import planned_rows, tuned_rows
 from .cards import card_named, card_of
@@ -28,7 +29,7 @@ def explain(fn: Callable[..., Any] | Any = ..., /, *args: Any, **kwargs: Any) ->
     """
     if fn is ...:
         fn = kwargs.pop("fn", None)
-    with mode(Mode(notes={})):
+    with mode(Mode(notes={})), recording() as sharded:
         traced, program = _trace("explain", fn, args, kwargs)
         arrays = list(map(_real, traced.inputs))
         if any(isinstance(value, jax.core.Tracer) for value in arrays):
@@ -39,7 +40,8 @@ def explain(fn: Callable[..., Any] | Any = ..., /, *args: Any, **kwargs: Any) ->
         devices = marker.sharding.device_set
         gpu = next(filter(is_nvidia, devices), None)
         card = gpu and card_of(gpu.device_kind, gpu.compute_capability)
-        return Report(_rows(program, arrays, Target(card, tuned_rows), len(devices)), card)
+        target = Target(card, tuned_rows, sharded)
+        return Report(_rows(program, arrays, target, len(devices)), card)
 
 
 def plan(card: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
