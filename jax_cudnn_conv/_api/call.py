@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from .._lowering.slicing import MAX_BYTES
+from .._lowering.spmd.split import factors_of
 from .._model.geometry import Shape
 from .._model.problem import Problem
 from .._model.steps import Step, operand_name
 from .._primitives.layer import layer
-from .sharding import OutSharding, on_mesh
+from .sharding import OutSharding, Spec, explicit_mesh, following, on_mesh, pin, spec_of
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,18 @@ class Layout:
 
     def leave(self, array: Array, groups: int) -> Array:
         return self._regroup(self._flip(array), groups).transpose(np.argsort(self.order))
+
+    def enter_spec(self, spec: Spec, groups: int) -> Spec:
+        return self._regroup_spec(self.sizes(spec), groups)
+
+    def leave_spec(self, spec: Spec, groups: int) -> Spec:
+        return self.shape(self._regroup_spec(spec, groups))
+
+    def _regroup_spec(self, spec: Spec, groups: int) -> Spec:
+        if not self.regrouped:
+            return spec
+        *window, inputs, outputs = spec
+        return (*window, outputs, inputs) if groups == 1 else (*window, None, outputs)
 
     def _regroup(self, array: Array, groups: int) -> Array:
         if not self.regrouped:
@@ -88,7 +103,7 @@ class Call:
 def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]) -> Array:
     """`operands` are those of the epilogue's steps, each with the result's axes."""
     problem, g = call.problem, call.problem.geometry
-    first, _, last = call.layouts
+    last = call.layouts[2]
 
     def enter(step: Step, operand: Array) -> Array:
         shape = step.operand_shape(problem.result_shape)
@@ -97,18 +112,38 @@ def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]
         return jnp.broadcast_to(ordered.reshape(sizes), shape[1:]).reshape(shape)
 
     def run(a: Array, b: Array, *operands: Array | None) -> Array:
-        inputs = {
-            name: layout.enter(array.astype(problem.dtype_of(role)), g.groups)[None]
-            for name, role, layout, array in zip("aw", problem.operands, call.layouts, (a, b))
-        }
+        inputs = {}
+        for i, (name, role, array) in enumerate(zip("aw", problem.operands, (a, b))):
+            ordered = call.layouts[i].enter(array.astype(problem.dtype_of(role)), g.groups)
+            # XLA spreads shardings through reshapes first, and only later through indexing.
+            inputs[name] = pin(ordered.reshape(g.shape(role)), mesh, (None, *specs[i]))
         for i, (step, operand) in enumerate(zip(problem.epilogue, operands)):
             if operand is not None:
                 inputs[operand_name(i)] = enter(step, operand)
-        return last.leave(layer(problem, inputs)[0], g.groups)
+        result = pin(layer(problem, inputs), mesh, (None, *specs[2]))
+        return last.leave(result.reshape(result.shape[1:]), g.groups)
 
-    shape = last.shape(g.shape(problem.result)[1:])
-    follows: list[int | None] = [None] * len(shape)
-    if problem.op != "wgrad":
-        for result_axis, operand_axis in zip(last.order[:-1], first.order[:-1]):
-            follows[result_axis] = operand_axis
-    return on_mesh(run, (a, b, *operands), shape, follows, call.out_sharding)
+    mesh = explicit_mesh((a, b, *operands), call.out_sharding)
+    specs = _specs(call, mesh, a, b)
+    out_sharding = call.out_sharding
+    if out_sharding is None:
+        out_sharding = PartitionSpec(*last.leave_spec(specs[2], g.groups))
+    return on_mesh(run, (a, b, *operands), last.shape(problem.result_shape[1:]), (), out_sharding)
+
+
+def _specs(call: Call, mesh: AbstractMesh | None, a: Array, b: Array) -> list[Spec]:
+    """Of the two operands and the result on Explicit axes, in the primitives' order."""
+    problem, g = call.problem, call.problem.geometry
+    specs = [
+        layout.enter_spec(spec_of(jax.typeof(x).sharding, x.ndim), g.groups)
+        for layout, x in zip(call.layouts, (a, b))
+    ]
+    if call.out_sharding is not None:
+        return [*specs, call.layouts[2].enter_spec(spec_of(call.out_sharding, a.ndim), g.groups)]
+    given: dict[str | None, Any] = {}
+    for role, spec in zip(problem.operands, specs):
+        for factor, axes in zip(factors_of(g, role)[1:], spec):
+            if factor and axes:
+                given.setdefault(factor, axes)
+    wanted = map(given.get, factors_of(g, problem.result)[1:])
+    return [*specs, following(mesh, wanted, problem.result_shape[1:])]
