@@ -1,6 +1,5 @@
 """Four CPU devices run the GPU's lowering, with an opaque custom call in the engines' place."""
 
-import re
 from functools import partial
 
 import jax
@@ -12,9 +11,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jax_cudnn_conv as jcc
 
-from ..support import stand_in
+from ..support import meshes
 from ..support.blocks import Block
 from ..support.cases import Case, as_if_copies_were_large, assert_close, assert_trees_close
+from ..support.meshes import mesh_of, place
 
 pytestmark = pytest.mark.usefixtures("cpu_custom_calls")
 
@@ -31,25 +31,9 @@ every_layer = pytest.mark.parametrize("case", LAYERS.values(), ids=LAYERS)
 every_kind = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 
 
-def mesh_of(kind, shape=(4,), names=("data",)):
-    kinds = kind if isinstance(kind, tuple) else (kind,) * len(shape)
-    return Mesh(np.reshape(jax.devices("cpu"), shape), names, axis_types=kinds)
-
-
-def place(mesh, inputs, specs):
-    return [
-        None if x is None else jax.device_put(x, NamedSharding(mesh, s))
-        for x, s in zip(inputs, specs)
-    ]
-
-
 def run(function, args):
-    """The results, the collectives in the compiled program, and the calls that devices made."""
-    compiled = jax.jit(function).lower(*args).compile()
-    stand_in.calls.clear()
-    results = jax.block_until_ready(compiled(*args))
-    pattern = r" (all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\("
-    return results, set(re.findall(pattern, compiled.as_text())), list(stand_in.calls)
+    found = meshes.run(function, args)
+    return found.results, found.kinds, found.calls
 
 
 BY_BATCH = (P("data"), P(), P(), P("data"))
@@ -157,23 +141,6 @@ def test_a_batch_sharded_over_part_of_the_mesh(kind):
 
 
 @every_kind
-@pytest.mark.parametrize(
-    ("x", "w", "y"),
-    [
-        (P(), P(), P()),
-        (P(None, "data"), P(), P(None, "data")),
-        (P(None, None, None, "data"), P(None, None, "data"), P()),
-        (P("data"), P(None, None, None, "data"), P("data")),
-    ],
-)
-def test_any_other_sharding_is_right(kind, x, w, y):
-    inputs, mesh = DENSE.inputs(), mesh_of(kind)
-    with jax.set_mesh(mesh):
-        results, _, _ = run(DENSE.step, place(mesh, inputs, (x, w, P(), y)))
-    DENSE.compare(results, DENSE.expected(*inputs), inputs[3])
-
-
-@every_kind
 @pytest.mark.parametrize("case", [DENSE, LAYERS["depthwise"], DENSE.but(window=(1, 1))])
 def test_per_example_gradients_of_a_sharded_batch(kind, case):
     x, w, bias, dy = case.inputs()
@@ -256,6 +223,22 @@ def test_sharded_channels_need_no_out_sharding_although_lax_asks_for_one():
         x, w = place(mesh, inputs, (P(None, None, None, "data"), P()))
         y = jcc.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
     assert_close(y, DENSE.preactivation(*inputs[:2], None))
+
+
+@pytest.mark.parametrize(
+    ("case", "x", "w", "y"),
+    [
+        (DENSE, P("a"), P(None, None, None, "b"), P("a", None, None, "b")),
+        (DENSE, P("a"), P(None, None, None, "a"), P("a", None, None, None)),
+        (LAYERS["depthwise"], P(None, "a", None, "b"), P(), P(None, "a", None, "b")),
+        (LAYERS["transposed"], P(), P(None, None, "b"), P(None, None, None, "b")),
+    ],
+)
+def test_the_result_follows_the_operands_on_an_explicit_mesh(case, x, w, y):
+    mesh = mesh_of(AxisType.Explicit, (2, 2), ("a", "b"))
+    with jax.set_mesh(mesh):
+        inputs = place(mesh, case.inputs(), (x, w, P()))
+        assert jax.eval_shape(case.layer, *inputs).sharding.spec == y
 
 
 @pytest.mark.parametrize(("spec", "sums"), [(P("data"), set()), (P(None, "data"), {"all-reduce"})])
