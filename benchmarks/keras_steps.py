@@ -15,6 +15,7 @@ os.environ["KERAS_BACKEND"] = "jax"
 import keras  # type: ignore[import-untyped]
 
 _CLASSES = 1000
+_MODELS = {name.lower(): f for name, f in vars(keras.applications).items() if callable(f)}
 
 
 class Clock(keras.callbacks.Callback):
@@ -33,7 +34,7 @@ class Clock(keras.callbacks.Callback):
 
 def build(args: argparse.Namespace) -> Any:
     keras.utils.set_random_seed(0)
-    application = getattr(keras.applications, args.model)
+    application = _MODELS[args.model]
     model = application(weights=None, input_shape=(args.size, args.size, 3), classes=_CLASSES)
     model.compile(keras.optimizers.SGD(1e-3, momentum=0.9), "sparse_categorical_crossentropy")
     return model
@@ -50,7 +51,8 @@ def measure(model: Any, args: argparse.Namespace, x: jax.Array, y: jax.Array) ->
     moving = [v for v in model.non_trainable_variables if v.name.startswith("moving")]
     statistics = np.concatenate([np.zeros(0), *(v.numpy() for v in moving)])
     clock, predictions = Clock(), []
-    model.fit(batches((x, y)), steps_per_epoch=args.steps, epochs=4, callbacks=[clock], verbose=0)
+    settings = {"steps_per_epoch": args.steps, "epochs": 4, "shuffle": False, "verbose": 0}
+    model.fit(batches((x, y)), callbacks=[clock], **settings)
     for _ in range(4):
         start = time.perf_counter()
         model.predict(batches((x,)), steps=args.steps, verbose=0)
@@ -59,16 +61,18 @@ def measure(model: Any, args: argparse.Namespace, x: jax.Array, y: jax.Array) ->
     return {"loss": float(loss), "statistics": statistics, "fit": fit, "predict": predict}
 
 
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="ResNet50")
+    parser.add_argument("model", nargs="?", default="resnet50", type=_plain, choices=_MODELS)
     parser.add_argument("--policy", default="mixed_bfloat16")
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--steps", type=int, default=50, help="in each timed epoch")
     args = parser.parse_args()
-    if not isinstance(getattr(keras.applications, args.model, None), type(build)):
-        parser.error(f"keras.applications has no model {args.model!r}; names are as in ResNet50")
     keras.config.set_dtype_policy(args.policy)
     x = jax.random.normal(jax.random.key(0), (args.batch, args.size, args.size, 3))
     y = jax.random.randint(jax.random.key(1), (args.batch,), 0, _CLASSES)

@@ -2,6 +2,7 @@
 
 import sysconfig
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 PACKAGE = Path(__file__).parents[1]
+_EXPLAIN = str(PACKAGE / "_explain")
 _JAX = Path(jax.__file__).parent
 _STANDARD = Path(sysconfig.get_path("stdlib"))
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -18,9 +20,12 @@ _INSTALLED = {"site-packages", "dist-packages"}
 class Line(NamedTuple):
     file: Path
     number: int
+    function: str
 
     def __str__(self) -> str:
-        """A library's file comes with its package, since a name such as nn.py says little."""
+        if self.file.parent.name.startswith("ipykernel_"):  # The file's name is a cell's hash.
+            return f"{self.function} (line {self.number} of its cell)"
+        # A library's file comes with its package, since a name such as nn.py says little.
         inside = takewhile(lambda part: part not in _INSTALLED, reversed(self.file.parts))
         name = "/".join(reversed(list(inside))) if self.is_installed else self.file.name
         return f"{name}:{self.number}"
@@ -33,14 +38,19 @@ class Line(NamedTuple):
 def lines_of(eqn: JaxprEqn) -> tuple[Line, ...]:
     """The calls that led to it inside the explained function, from the innermost."""
     frames = getattr(eqn.source_info.traceback, "frames", ())
-    lines = (Line(Path(frame.file_name), frame.line_num) for frame in frames)
-    inside = takewhile(lambda line: line.file.parent != PACKAGE / "_explain", lines)
-    return tuple(filter(_is_of_the_model, inside))
+    inside = takewhile(lambda frame: not frame.file_name.startswith(_EXPLAIN), frames)
+    return tuple(
+        Line(file, frame.line_num, frame.function_name)
+        for frame in inside
+        if (file := _file_of_the_model(frame.file_name))
+    )
 
 
-def _is_of_the_model(line: Line) -> bool:
-    standard = line.file.is_relative_to(_STANDARD) and not line.is_installed
-    return not (standard or line.file.is_relative_to(_JAX) or line.file.is_relative_to(PACKAGE))
+@lru_cache(maxsize=1024)
+def _file_of_the_model(name: str) -> Path | None:
+    file = Path(name)
+    standard = file.is_relative_to(_STANDARD) and _INSTALLED.isdisjoint(file.parts)
+    return None if standard or file.is_relative_to(_JAX) or file.is_relative_to(PACKAGE) else file
 
 
 def best_line(lines: Iterable[Line]) -> str | None:

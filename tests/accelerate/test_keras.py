@@ -36,13 +36,16 @@ def values(model):
     return [np.asarray(variable.value, np.float32) for variable in model.variables]
 
 
+def types(model):
+    state = (model.trainable_variables, model.non_trainable_variables)
+    return [[jax.ShapeDtypeStruct(v.shape, v.dtype) for v in part] for part in state]
+
+
 def training_calls(model, *shape):
     def loss(trainable, others, x):
         return model.stateless_call(trainable, others, x, training=True)[0].astype("float32").sum()
 
-    state = (model.trainable_variables, model.non_trainable_variables)
-    types = [[jax.ShapeDtypeStruct(v.shape, v.dtype) for v in part] for part in state]
-    return cuda_calls(jax.grad(loss), *types, jax.ShapeDtypeStruct(shape, "float32"))
+    return cuda_calls(jax.grad(loss), *types(model), jax.ShapeDtypeStruct(shape, "float32"))
 
 
 def test_the_recipe(cpu_custom_calls):
@@ -127,6 +130,19 @@ def test_a_backbone_inside_another_model():
     model = keras.Sequential([keras.Input(X.shape[1:]), jcc.accelerate(network()), layers.Dense(1)])
     assert "convolution" not in training_calls(model, *X.shape)
     assert training_calls(jcc.accelerate(model), *X.shape)["fprop"] == 2
+
+
+def test_every_layer_of_a_stock_model_is_routed_and_named():
+    with keras.StatelessScope(initialize_variables=False):
+        model = jcc.accelerate(keras.applications.MobileNet((32, 32, 3), weights=None))
+    keras.backend.clear_session(free_memory=False)  # Or the next scope would draw its weights.
+    report = jcc.plan(
+        "H100", model.stateless_call, *types(model), np.zeros((2, 32, 32, 3), "float32")
+    )
+    convolutions = (layers.Conv2D, layers.DepthwiseConv2D)
+    names = [layer.name for layer in model.layers if isinstance(layer, convolutions)]
+    assert [row.layer for row in report if not row.reason] == names
+    assert report[0].fused == ("scale", "bias", "relu6")
 
 
 def test_the_loss_still_sees_the_mask():

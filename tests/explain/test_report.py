@@ -58,6 +58,19 @@ def test_or_else_by_their_lines_which_fold():
     assert folded.split()[:6] == [report[0].layer, "and", "1", "more", "2", "fprop"] and not blank
 
 
+@pytest.mark.parametrize(
+    ("file", "source"),
+    [
+        ("/tmp/ipykernel_7/140207.py", "block (line 2 of its cell)"),
+        ("/env/site-packages/zoo/layers.py", "zoo/layers.py:2"),
+    ],
+)
+def test_a_line_in_a_notebook_or_a_library(file, source):
+    names = {"conv": jcc.conv}
+    exec(compile("def block(x, w):\n    return conv(x, w)", file, "exec"), names)
+    assert jcc.plan("H100", names["block"], X, W)[0].source == source
+
+
 def test_a_name_stays_text():
     name = "<img src=x>\n\x1b[2J$a$"
     report = jcc.plan("H100", jcc.accelerate(lambda p: conv(X, p[name])), {name: W})
