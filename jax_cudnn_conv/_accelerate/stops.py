@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from .._model.dtypes import sum_dtype
@@ -96,15 +97,23 @@ def _not_a_step(flow: Dataflow, layer: Layer, eqns: list[JaxprEqn]) -> Stop:
         )
     if name == "select_n":
         return Stop(f"A where{_at(eqn)}, as in dropout or a mask, is no step that can be fused.")
-    if name in ("add", "mul") and len(eqns) == 1 and len(set(map(id, eqn.invars))) == 2:
-        if (dtype := dtype_of(eqn.outvars[0])) not in (layer.dtype, sum_dtype(layer.dtype)):
-            return Stop(f"{_named(eqn)} is in {dtype}.", f"Keep it in {layer.dtype}.")
+    if len(eqns) > 1:
+        return Stop(f"The expression that begins with {_named(eqn)} is no known activation.")
+    dtype = dtype_of(eqn.outvars[0])
+    if jnp.issubdtype(dtype, jnp.floating) and dtype not in (layer.dtype, sum_dtype(layer.dtype)):
+        return Stop(f"{_named(eqn)} is in {dtype}.", f"Keep it in {layer.dtype}.")
+    if name in ("add", "mul") and len(set(map(id, eqn.invars))) == 2:
         shapes = " and ".join(str(shape_of(atom)) for atom in eqn.invars)
         return Stop(
             f"{_named(eqn)}, of {shapes}, is no bias, scale or residual. The first two are the "
             "same at every position, and a residual has the result's shape and layout."
         )
-    return Stop(f"{_named(eqn)} begins no step that can be fused.")
+    if name in ("sub", "div"):
+        return Stop(
+            f"{_named(eqn)} is no step that can be fused.",
+            "Write it as an addition to the layer's result, or as a scale of it.",
+        )
+    return Stop(f"{_named(eqn)} is no step that can be fused.")
 
 
 def _readers(flow: Dataflow, value: Var) -> list[int]:
