@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "engines/cudnn/engines.h"
+#include "engines/cudnn/errata.h"
 #include "engines/direct/engine.h"
 #include "engines/hopper/config.h"
 #include "engines/passes/helpers.h"
@@ -67,6 +69,26 @@ auto survey_engines(const std::string& problem, const std::string& prefix) {
   return rows;
 }
 
+// The configurations that the tuner would get, with their CudnnList, and the reasons why it would
+// not get others.
+py::tuple cudnn_engines(const std::string& problem, int architecture,
+                        const std::string& properties) {
+  Rejections rejections;
+  py::list list;
+  for (const CudnnConfig& config :
+       bare_configs({architecture, properties}, Problem::parse(problem), rejections)) {
+    list.append(py::dict("name"_a = config.tag, "tensor_cores"_a = config.tensor_cores,
+                         "list"_a = int(config.list)));
+  }
+  return py::make_tuple(list, rejections);
+}
+
+std::optional<std::string> erratum_source(const std::string& problem, const std::string& tag,
+                                          int architecture, int64_t version) {
+  const Erratum* erratum = find_erratum(Problem::parse(problem), tag, architecture, version);
+  return erratum ? std::optional<std::string>(erratum->source) : std::nullopt;
+}
+
 py::list stencil_kernels(const std::string& problem) {
   py::list list;
   for (const StencilConfig& config : stencil_configs(Problem::parse(problem))) {
@@ -116,18 +138,39 @@ py::dict direct_kernel(const std::string& text) {
                   "terms"_a = DirectEngine::terms(problem));
 }
 
-py::bytes compile_source(const std::string& source, int architecture) {
-  std::string cubin;
+py::bytes compile_source(const std::string& source, int architecture, bool as_ptx) {
+  std::string code;
   {
     py::gil_scoped_release unlocked;
-    cubin = compile(source, architecture);
+    code = compile(source, architecture, as_ptx);
   }
-  return cubin;
+  return code;
 }
 
 std::optional<py::bytes> cache_load(const std::string& key) {
   std::optional<std::string> value = disk_cache::load(key);
   return value ? std::optional<py::bytes>(*value) : std::nullopt;
+}
+
+py::list cache_summaries() {
+  py::list list;
+  for (const auto& [bytes, key, value] : disk_cache::summaries())
+    list.append(py::make_tuple(bytes, py::bytes(key), py::bytes(value)));
+  return list;
+}
+
+std::tuple<int, int, double> progress() {
+  auto [finished, total, seconds] = planning_progress();
+  return {finished, total, seconds};
+}
+
+// What XLA's first two stages do, on the device with this ordinal.
+void prepare(int ordinal, const std::string& problem) {
+  announce(Device::of_ordinal(ordinal), problem);
+}
+
+std::string initialize(int ordinal, const std::string& problem) {
+  return plan_with_replicas(Device::of_ordinal(ordinal), problem).name;
 }
 
 }  // namespace
@@ -136,15 +179,21 @@ PYBIND11_MODULE(_native, m) {
   m.def("handlers", handlers);
   m.def("set_library_folders", set_library_folders);
   m.def("set_kernel_folder", set_kernel_folder);
+  m.def("imitate", Device::imitate);
   m.def("wait_for_planning", wait_for_planning, WithoutGil());
   m.def("library", library);
   m.def("steps", steps);
   m.def("cache_folder", disk_cache::folder);
+  m.def("cache_summaries", cache_summaries);
+  m.def("cache_trim", disk_cache::trim);
+  m.def("progress", progress);
 
   // For tests and benchmarks.
   m.def("upgraded", [](const std::string& problem) { return Problem::parse(problem).json(); });
   m.def("buffer_shapes", buffer_shapes);
   m.def("survey", survey_engines, "problem"_a, "prefix"_a = "", WithoutGil());
+  m.def("cudnn_engines", cudnn_engines);
+  m.def("erratum_source", erratum_source);
   m.def("stencil_kernels", stencil_kernels);
   m.def("hopper_kernels", hopper_kernels, "problem"_a, "multiprocessors"_a, "shared_bytes"_a);
   m.def("pass_kernel", pass_kernel);
@@ -152,10 +201,11 @@ PYBIND11_MODULE(_native, m) {
   m.def("helpers_kernel", [](const std::string& problem) {
     return helpers_source(Problem::parse(problem).dtype).text();
   });
-  m.def("compile", compile_source);
+  m.def("compile", compile_source, "source"_a, "architecture"_a, "as_ptx"_a = false);
   m.def("cache_load", cache_load);
   m.def("cache_store", disk_cache::store);
-  m.def("cache_trim", disk_cache::trim);
+  m.def("prepare", prepare, WithoutGil());
+  m.def("initialize", initialize, WithoutGil());
 }
 
 }  // namespace jcc

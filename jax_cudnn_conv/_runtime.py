@@ -3,13 +3,14 @@
 import atexit
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
 
 import jax
 
-from ._model.architectures import PORTABLE, Architecture, architecture_of
+from ._model.architectures import ARCHITECTURES, EXPORTED, PORTABLE, Architecture, architecture_of
 
 # Stored programs name these targets and carry this version; see docs/formats.md before changing it.
 FORMAT_VERSION = 2
@@ -21,15 +22,35 @@ TARGETS = {
 _LIBRARY_FOLDERS = ("cudnn/lib", "cu13/lib", "cuda_nvrtc/lib")
 
 
+def _imitated() -> Architecture | None:
+    """The developer's switch, which stands one card in for an earlier one."""
+    setting = os.environ.get("JAX_CUDNN_CONV_ARCHITECTURE", "")
+    rows = {"": None} | {str(capability): row for capability, row in ARCHITECTURES.items()}
+    if setting not in rows:
+        raise ValueError(
+            f"JAX_CUDNN_CONV_ARCHITECTURE must be one of {list(ARCHITECTURES)}, got {setting!r}"
+        )
+    return rows[setting]
+
+
+IMITATED = _imitated()
+
+
+def library_folders() -> list[str]:
+    nvidia = importlib.util.find_spec("nvidia")
+    roots = (nvidia and nvidia.submodule_search_locations) or []
+    return [f"{root}/{part}" for root in roots for part in _LIBRARY_FOLDERS]
+
+
 def _load() -> ModuleType | ImportError:
     try:
         module = importlib.import_module("._native", __package__)
     except ImportError as error:
         return error
-    nvidia = importlib.util.find_spec("nvidia")
-    roots = (nvidia and nvidia.submodule_search_locations) or []
-    module.set_library_folders([f"{root}/{part}" for root in roots for part in _LIBRARY_FOLDERS])
+    module.set_library_folders(library_folders())
     module.set_kernel_folder(str(Path(str(module.__file__)).with_name("kernels")))
+    if IMITATED:
+        module.imitate(IMITATED.capability, IMITATED.shared_bytes)
     for target in TARGETS.values():
         jax.ffi.register_ffi_target(target, module.handlers(), platform="CUDA")
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
@@ -54,7 +75,11 @@ def is_nvidia(device: jax.Device) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
 
-def architecture(device: jax.Device) -> Architecture:
+def architecture(device: jax.Device, exported: bool = False) -> Architecture:
+    if IMITATED:
+        return IMITATED
+    if exported:
+        return EXPORTED
     if not is_nvidia(device):
         return PORTABLE
     return architecture_of(int(device.compute_capability.replace(".", "")))

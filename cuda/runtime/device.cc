@@ -1,5 +1,6 @@
 #include "runtime/device.h"
 
+#include <algorithm>
 #include <map>
 #include <memory>
 
@@ -9,7 +10,28 @@ namespace {
 
 constexpr int64_t kReserveBytes = 512 << 20;
 
+struct {
+  int architecture, shared_bytes;
+} imitated;
+
+void take_imitated_limits(Device& device) {
+  if (imitated.architecture > device.architecture) {
+    throw std::runtime_error("JAX_CUDNN_CONV_ARCHITECTURE is " +
+                             std::to_string(imitated.architecture) + ", but " + device.name +
+                             " is sm_" + std::to_string(device.architecture) +
+                             " and cannot run a later architecture's code");
+  }
+  device.architecture = imitated.architecture;
+  device.shared_bytes = std::min(device.shared_bytes, imitated.shared_bytes);
+}
+
 }  // namespace
+
+void Device::imitate(int architecture, int shared_bytes) {
+  imitated = {architecture, shared_bytes};
+}
+
+bool Device::imitating() { return imitated.architecture > 0; }
 
 int64_t Device::free_memory() const {
   size_t free, total;
@@ -50,10 +72,8 @@ Device& Device::of(CUcontext context) {
   // The clock is in kHz, and the bus moves its bits twice in a cycle.
   device->bytes_per_microsecond = attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 1e3 * 2 *
                                   attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
-  if (device->architecture < 80) {
-    throw std::runtime_error(device->name + " is sm_" + std::to_string(device->architecture) +
-                             ", and sm_80 or newer is needed. Pass implementation=\"xla\".");
-  }
+  device->actual_architecture = device->architecture;
+  if (imitating()) take_imitated_limits(*device);
   JCC_DRIVER(cuStreamCreate, &device->trial_stream, CU_STREAM_NON_BLOCKING);
   return *(devices[context] = std::move(device));
 }

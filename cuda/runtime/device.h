@@ -14,7 +14,8 @@ namespace jcc {
 struct Device {
   CUcontext context;
   std::string name;
-  int architecture;  // 90 for sm_90.
+  int architecture;         // 90 for sm_90. Our kernels are written for this one,
+  int actual_architecture;  // and cuDNN's for this. They differ only under `imitate`.
   int multiprocessors;
   int shared_bytes;  // The most that one block can have.
   double bytes_per_microsecond;
@@ -39,6 +40,11 @@ struct Device {
       throw;
     }
   }
+
+  // The developer's switch: devices opened from now on take an earlier architecture's limits, and
+  // our kernels reach them as its PTX.
+  static void imitate(int architecture, int shared_bytes);
+  static bool imitating();
 
   static Device& of(CUcontext context);
   static Device& of(CUstream stream);

@@ -9,8 +9,9 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <sstream>
+#include <thread>
 #include <tuple>
-#include <vector>
 
 #include "runtime/warning.h"
 
@@ -23,6 +24,10 @@ constexpr std::string_view kMagic = "jax_cudnn_conv cache 1\n";
 constexpr size_t kChecksumLength = 16;
 constexpr uint64_t kMaxEntryBytes = uint64_t{64} << 20;
 constexpr uint64_t kBytesBetweenTrims = uint64_t{32} << 20;
+constexpr size_t kSummaryBytes = 4096;
+// A holder may have been stopped, so a claim is not waited for without end.
+constexpr auto kPatience = std::chrono::minutes(5);
+constexpr auto kBetweenTries = std::chrono::milliseconds(20);
 
 void warn(const std::string& message) { warn_once("cache", message); }
 
@@ -68,6 +73,24 @@ bool write_atomically(const std::string& path, std::string_view bytes) {
   unlink(temporary.c_str());
   errno = cause;
   return false;
+}
+
+using File = std::tuple<fs::file_time_type, uint64_t, fs::path>;
+
+// The folder is the user's to name, so only files named as ours are listed.
+std::vector<File> files() {
+  std::vector<File> list;
+  std::error_code error;
+  for (fs::directory_iterator it(folder(), error), end; !error && it != end; it.increment(error)) {
+    std::string stem = it->path().stem();
+    if (stem.size() != kChecksumLength || stem.find_first_not_of("0123456789abcdef") != stem.npos) {
+      continue;
+    }
+    std::error_code gone;
+    uint64_t size = it->file_size(gone);
+    if (!gone) list.emplace_back(it->last_write_time(gone), size, it->path());
+  }
+  return list;
 }
 
 }  // namespace
@@ -135,27 +158,55 @@ void store(const std::string& key, std::string_view value) {
 }
 
 void trim(uint64_t max_bytes) {
-  std::vector<std::tuple<fs::file_time_type, uint64_t, fs::path>> entries;
+  std::vector<File> all = files();
   uint64_t total = 0;
-  std::error_code error;
-  for (fs::directory_iterator it(folder(), error), end; !error && it != end; it.increment(error)) {
-    // The folder is the user's to name, so only files named as ours are touched.
-    std::string stem = it->path().stem();
-    if (stem.size() != kChecksumLength || stem.find_first_not_of("0123456789abcdef") != stem.npos) {
-      continue;
-    }
-    std::error_code gone;
-    uint64_t size = it->file_size(gone);
-    if (gone) continue;
-    entries.emplace_back(it->last_write_time(gone), size, it->path());
-    total += size;
-  }
-  std::sort(entries.begin(), entries.end());
-  for (const auto& [time, size, path] : entries) {
-    if (total <= max_bytes) break;
-    fs::remove(path, error);
+  for (const auto& [time, size, path] : all) total += size;
+  std::sort(all.begin(), all.end());
+  for (const auto& [time, size, path] : all) {
+    if (total <= max_bytes && max_bytes > 0) break;
+    std::error_code ignored;
+    fs::remove(path, ignored);
     total -= size;
   }
+}
+
+std::vector<Summary> summaries() {
+  std::vector<Summary> list;
+  for (const auto& [time, size, path] : files()) {
+    Summary& summary = list.emplace_back(Summary{size});
+    std::string head(std::min<uint64_t>(size, kSummaryBytes), '\0');
+    std::ifstream(path, std::ios::binary).read(head.data(), head.size());
+    size_t key_start = head.find('\n', kMagic.size()) + 1, key_size = 0;
+    if (head.compare(0, kMagic.size(), kMagic) != 0 || key_start == 0) continue;
+    std::istringstream(head.substr(kMagic.size())) >> key_size;
+    summary.key = head.substr(key_start, key_size);
+    summary.value = head.substr(std::min(key_start + summary.key.size() + 1, head.size()));
+  }
+  return list;
+}
+
+// Each key has a byte of one empty file, so no lock is ever left behind or deleted under a waiter.
+Claim::Claim(const std::string& key) : byte_(fingerprint(key) >> 2) {
+  std::string root = folder();
+  if (root.empty() || !make_folders(root) || !is_private(root)) return;
+  file_ = open((root + "/claims").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+  auto deadline = std::chrono::steady_clock::now() + kPatience;
+  while (file_ >= 0 && !set_lock(F_WRLCK) && (errno == EAGAIN || errno == EACCES) &&
+         std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(kBetweenTries);
+  }
+}
+
+Claim::~Claim() {
+  if (file_ < 0) return;
+  set_lock(F_UNLCK);  // Closing would not do, if a forked child has the file too.
+  close(file_);
+}
+
+bool Claim::set_lock(short type) const {
+  struct flock lock = {};
+  lock.l_type = type, lock.l_whence = SEEK_SET, lock.l_start = byte_, lock.l_len = 1;
+  return fcntl(file_, F_OFD_SETLK, &lock) == 0;
 }
 
 }  // namespace jcc::disk_cache

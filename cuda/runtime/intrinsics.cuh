@@ -2,6 +2,8 @@
 // parsing them would take longer than compiling the kernels.
 #pragma once
 
+#include "rounding.cuh"
+
 float float_from_half(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -10,13 +12,23 @@ float float_from_half(unsigned short bits) {
 
 unsigned pack_float16(float low, float high) {
   unsigned word;
+#if __CUDA_ARCH__ >= 800
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+#else
+  asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+      : "=r"(word)
+      : "f"(low), "f"(high));
+#endif
   return word;
 }
 
 unsigned pack_bfloat16(float low, float high) {
   unsigned word;
+#if __CUDA_ARCH__ >= 800
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+#else
+  word = nearest_bfloat16(__float_as_uint(low)) | nearest_bfloat16(__float_as_uint(high)) << 16;
+#endif
   return word;
 }
 

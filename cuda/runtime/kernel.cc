@@ -2,6 +2,7 @@
 
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -37,7 +38,33 @@ void check_nvrtc(nvrtcResult result, const std::string& detail = "") {
   throw std::runtime_error(JCC_FUNCTION(kNvrtc, nvrtcGetErrorString)(result) + detail);
 }
 
-std::string run_nvrtc(const std::string& source, int architecture) {
+struct Target {
+  bool ptx;  // Which the driver compiles as it loads it, for any card since that architecture.
+  std::vector<std::string> options;
+};
+
+Target target_for(int architecture, bool as_ptx) {
+  int count;
+  check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetNumSupportedArchs)(&count));
+  std::vector<int> known(count);
+  check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetSupportedArchs)(known.data()));
+  int nearest = 0;
+  for (int one : known) {
+    if (one <= architecture) nearest = std::max(nearest, one);
+  }
+  if (!nearest) {
+    throw std::runtime_error("NVRTC " + library_version(Library::kNvrtc) +
+                             " cannot compile for sm_" + std::to_string(architecture) +
+                             ". Install the cuda12 extra.");
+  }
+  bool ptx = nearest != architecture || as_ptx;
+  std::string name = (ptx ? "compute_" : "sm_") + std::to_string(nearest);
+  if (architecture == 90) name += "a";  // With the instructions that only Hopper has.
+  return {ptx,
+          {"--gpu-architecture=" + name, "--std=c++17", "--device-as-default-execution-space"}};
+}
+
+std::string run_nvrtc(const std::string& source, const Target& target) {
   std::vector<const char*> names, texts;
   for (const auto& [file, text] : kernel_files()) {
     names.push_back(file.c_str());
@@ -50,10 +77,10 @@ std::string run_nvrtc(const std::string& source, int architecture) {
   std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
       &program, JCC_FUNCTION(kNvrtc, nvrtcDestroyProgram));
 
-  std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
-  if (architecture == 90) target += "a";  // With the instructions that only Hopper has.
-  const char* options[] = {target.c_str(), "--std=c++17", "--device-as-default-execution-space"};
-  nvrtcResult result = JCC_FUNCTION(kNvrtc, nvrtcCompileProgram)(program, 3, options);
+  std::vector<const char*> options;
+  for (const std::string& option : target.options) options.push_back(option.c_str());
+  nvrtcResult result =
+      JCC_FUNCTION(kNvrtc, nvrtcCompileProgram)(program, options.size(), options.data());
   size_t size;
   if (result != NVRTC_SUCCESS) {
     check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetProgramLogSize)(program, &size));
@@ -61,10 +88,13 @@ std::string run_nvrtc(const std::string& source, int architecture) {
     check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetProgramLog)(program, log.data()));
     check_nvrtc(result, std::string("\n") + log.c_str());
   }
-  check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetCUBINSize)(program, &size));
-  std::string cubin(size, '\0');
-  check_nvrtc(JCC_FUNCTION(kNvrtc, nvrtcGetCUBIN)(program, cubin.data()));
-  return cubin;
+  auto* get_size =
+      target.ptx ? JCC_FUNCTION(kNvrtc, nvrtcGetPTXSize) : JCC_FUNCTION(kNvrtc, nvrtcGetCUBINSize);
+  auto* get = target.ptx ? JCC_FUNCTION(kNvrtc, nvrtcGetPTX) : JCC_FUNCTION(kNvrtc, nvrtcGetCUBIN);
+  check_nvrtc(get_size(program, &size));
+  std::string code(size, '\0');
+  check_nvrtc(get(program, code.data()));
+  return code;
 }
 
 std::string braced(const std::vector<int64_t>& values) {
@@ -114,14 +144,16 @@ KernelSource& KernelSource::table(const std::string& name, const Table& rows) {
 
 std::string KernelSource::text() const { return head_ + "#include \"" + file_ + "\"\n"; }
 
-std::string compile(const std::string& source, int architecture) {
-  std::string key = "kernel sm_" + std::to_string(architecture) + " nvrtc " +
-                    library_version(Library::kNvrtc) + " sources " + kernel_sources_fingerprint() +
-                    "\n" + source;
-  if (auto cubin = disk_cache::load(key)) return *cubin;
-  std::string cubin = run_nvrtc(source, architecture);
-  disk_cache::store(key, cubin);
-  return cubin;
+std::string compile(const std::string& source, int architecture, bool as_ptx) {
+  Target target = target_for(architecture, as_ptx);
+  std::string key =
+      "kernel sm_" + std::to_string(architecture) + " nvrtc " + library_version(Library::kNvrtc);
+  for (const std::string& option : target.options) key += " " + option;
+  key += " sources " + kernel_sources_fingerprint() + "\n" + source;
+  if (auto code = disk_cache::load(key)) return *code;
+  std::string code = run_nvrtc(source, target);
+  disk_cache::store(key, code);
+  return code;
 }
 
 int Kernel::blocks_per_multiprocessor(int threads) const {
@@ -141,8 +173,8 @@ void Kernel::use_shared_memory(int bytes) {
   shared_bytes_ = bytes;
 }
 
-Module::Module(const std::string& cubin) : module_(JCC_FUNCTION(kDriver, cuModuleUnload)) {
-  JCC_DRIVER(cuModuleLoadData, module_.address(), cubin.data());
+Module::Module(const std::string& code) : module_(JCC_FUNCTION(kDriver, cuModuleUnload)) {
+  JCC_DRIVER(cuModuleLoadData, module_.address(), code.data());
 }
 
 Kernel Module::kernel(const char* name) const {

@@ -29,8 +29,8 @@ class KernelSource {
   std::string file_, head_;
 };
 
-// Returns a cubin, which is also kept on disk. Needs no GPU.
-std::string compile(const std::string& source, int architecture);
+// Returns a cubin, or PTX for a card that NVRTC does not know, and keeps it on disk. Needs no GPU.
+std::string compile(const std::string& source, int architecture, bool as_ptx = Device::imitating());
 
 class Kernel {
  public:
@@ -52,10 +52,10 @@ class Kernel {
   int shared_bytes_ = 0;
 };
 
-// A cubin loaded on the current device.
+// Compiled code, loaded on the current device.
 class Module {
  public:
-  explicit Module(const std::string& cubin);
+  explicit Module(const std::string& code);
   Kernel kernel(const char* name) const;
 
   // For templates that do not depend on the shape: loaded once, and never unloaded.

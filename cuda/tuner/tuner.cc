@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
-#include <sstream>
 
 #include "engines/direct/engine.h"
 #include "engines/passes/pointwise.h"
@@ -12,6 +11,7 @@
 #include "runtime/tasks.h"
 #include "runtime/warning.h"
 #include "tuner/cliff.h"
+#include "tuner/records.h"
 #include "tuner/trial.h"
 
 namespace jcc {
@@ -20,8 +20,6 @@ namespace {
 const std::array kFamilies = {&kStencilFamily, &kHopperFamily, &kSeparateFamily,   &kSplitFamily,
                               &kStackedFamily, &kCudnnFamily,  &kCudnnFusedFamily, &kDirectFamily};
 
-// Raise it when an engine's name or saved form changes meaning, or when old choices would be poor.
-constexpr int kTunerRevision = 3;
 constexpr size_t kFallbacksAtOnce = 4;
 
 // A stored program may name a family that this build no longer has.
@@ -182,40 +180,13 @@ std::vector<Candidate> only_forced(const Problem& problem, const std::vector<Can
                               ". These can:" + names);
 }
 
-std::string cache_key(const Device& device, const Problem& problem) {
-  std::ostringstream key;
-  key << "plan " << kTunerRevision << " " << device.name << " sm_" << device.architecture << " x"
-      << device.multiprocessors << " driver " << library_version(Library::kDriver) << " cudnn "
-      << library_version(Library::kCudnn) << " nvrtc " << library_version(Library::kNvrtc)
-      << " sources " << kernel_sources_fingerprint() << "\n"
-      << problem.json();
-  return key.str();
-}
-
-void remember(const std::string& key, const Choice& choice) {
-  std::string saved;
-  try {
-    saved = choice.engine->save();
-  } catch (const std::exception&) {
-    // The name alone still spares the next process the timing.
-  }
-  auto nanoseconds = std::llround(choice.microseconds * 1000);
-  disk_cache::store(key, choice.name + "\n" + std::to_string(nanoseconds) + "\n" + saved);
-}
-
-std::optional<Choice> recall(Device& device, const Problem& problem, const std::string& key) {
-  std::optional<std::string> entry = disk_cache::load(key);
-  if (!entry) return std::nullopt;
-  std::istringstream lines(*entry);
-  std::string name;
-  int64_t nanoseconds;
-  if (!std::getline(lines, name) || !(lines >> nanoseconds) || lines.get() != '\n') return {};
-  std::string saved = entry->substr(size_t(lines.tellg()));
+std::optional<Choice> rebuild(Device& device, const Problem& problem, const Record& record) {
+  const std::string& name = record.name;
   for (const Family* family : families_of(problem)) {
     if (name.substr(0, name.find(':')) != family->name) continue;
     try {
-      if (family->restore && !saved.empty()) {
-        return Choice{name, family->restore(device, problem, saved), nanoseconds / 1000.0};
+      if (family->restore && !record.saved.empty()) {
+        return Choice{name, family->restore(device, problem, record.saved), record.microseconds};
       }
     } catch (const std::exception&) {
       // Built again below.
@@ -224,7 +195,7 @@ std::optional<Choice> recall(Device& device, const Problem& problem, const std::
     for (const Candidate& candidate : family->candidates(device, problem, ignored)) {
       if (candidate.name != name) continue;
       std::optional<Choice> choice = first_that_builds(device, problem, {candidate}, ignored);
-      if (choice) choice->microseconds = nanoseconds / 1000.0;
+      if (choice) choice->microseconds = record.microseconds;
       return choice;
     }
   }
@@ -251,13 +222,39 @@ Choice choose_afresh(Device& device, const Problem& problem, const std::string& 
   throw std::runtime_error(message);
 }
 
+Choice choose_first(Device& device, const Problem& problem, const std::string& key) {
+  std::optional<Record> record = recall(key);
+  if (!record) {
+    disk_cache::Claim claim(key);
+    record = recall(key);  // Another process may have tuned it meanwhile.
+    if (!record) return choose_afresh(device, problem, key);
+  }
+  std::optional<Choice> known = rebuild(device, problem, *record);
+  return known ? std::move(*known) : choose_afresh(device, problem, key);
+}
+
+Choice choose_as_others_of_its_kind(Device& device, const Problem& problem) {
+  std::string key = record_key(device, problem);
+  Agreement& agreement = Agreement::on(key);
+  std::unique_lock turn(agreement.choosing);
+  if (!agreement.record) {
+    Choice choice = choose_first(device, problem, key);
+    agreement.record = Record{choice.name, choice.microseconds};
+    return choice;
+  }
+  Record agreed = *agreement.record;
+  turn.unlock();
+  std::optional<Record> stored = recall(key);
+  if (stored && stored->name == agreed.name) agreed.saved = std::move(stored->saved);
+  std::optional<Choice> same = rebuild(device, problem, agreed);
+  return same ? std::move(*same) : choose_afresh(device, problem, key);
+}
+
 }  // namespace
 
 Choice choose_engine(Device& device, const Problem& problem) {
   if (problem.op == Op::kBiasGrad) return {"pointwise", make_pullback(device, problem)};
-  std::string key = cache_key(device, problem);
-  std::optional<Choice> known = recall(device, problem, key);
-  Choice choice = known ? std::move(*known) : choose_afresh(device, problem, key);
+  Choice choice = choose_as_others_of_its_kind(device, problem);
   warn_if_slow(device, problem, choice);
   return choice;
 }

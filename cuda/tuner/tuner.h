@@ -11,8 +11,8 @@ struct Choice {
   double microseconds = 0;  // 0 when it was not timed.
 };
 
-// From the disk cache, or by timing, or by rule where the problem forbids timing.
-// Throws with the problem and each engine's reason if none works.
+// As another device of its kind chose, or from the disk cache, or by timing, or by rule where the
+// problem forbids timing. Throws with the problem and each engine's reason if none works.
 Choice choose_engine(Device& device, const Problem& problem);
 
 struct Finding {

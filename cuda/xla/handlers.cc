@@ -1,7 +1,7 @@
 #include "xla/handlers.h"
 
 #include "engines/cudnn/handles.h"
-#include "engines/plan.h"
+#include "tuner/plans.h"
 
 namespace jcc {
 namespace {
@@ -100,22 +100,23 @@ class CallBuffers {
   Buffers first_{}, step_{};
 };
 
-// XLA prepares every call of a program before it initialises any, so starting here lets all of a
-// model's problems compile side by side.
+// XLA prepares every call of a program, then starts NCCL, which may deadlock with an allocation,
+// and then initialises every call.
 ffi::Error prepare(ffi::RemainingArgs, ffi::RemainingRets, std::string_view problem) {
   return guarded([&] {
     CUcontext context = nullptr;
     JCC_DRIVER(cuCtxGetCurrent, &context);
-    if (context) start_planning(Device::of(context), problem);
+    if (context) announce(Device::of(context), problem);
   });
 }
 
-// Runs on every execution, before any capture.
+// Runs on every execution, before any capture. After it XLA aborts the process if one of a
+// program's devices is 30 seconds behind another.
 ffi::Error initialize(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets,
                       std::string_view problem) {
   return guarded([&] {
     Device& device = Device::of(stream);
-    plan_for(device, problem);
+    plan_with_replicas(device, problem);
     CudnnHandles::prepare_thread(device);
   });
 }

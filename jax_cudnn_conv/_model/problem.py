@@ -15,6 +15,9 @@ from .steps import Steps
 Op = Literal["fprop", "dgrad", "wgrad"]
 
 LARGE_PIXELS = 2**15
+# The depthwise layers for which stencil.cu has a kernel in every pass, and so needs no cuDNN.
+_MAX_LONE_MULTIPLIER = 2
+_MAX_LONE_WINDOW = 31
 
 # One trilinear form gives all three: each makes one of x, w and y from the other two.
 _ROLES: dict[Op, tuple[Role, Role, Role]] = {
@@ -90,7 +93,23 @@ class Problem:
             return self.declined or 'implementation="xla"'
         if self.options.engine(self.op) == "xla":
             return "forced by options"
-        return unsupported(self.dtype, self.geometry.rank)
+        return unsupported(self.dtype, self.geometry.rank) or self._beyond_the_card()
+
+    def _beyond_the_card(self) -> str | None:
+        card, g = self.architecture, self.geometry
+        if not card.runs_kernels:
+            return f"sm_{card.capability} is older than this package's kernels"
+        stencil_alone = (
+            self.implementation is None
+            and self.dtype != jnp.float64
+            and g.depthwise
+            and g.groups > 1
+            and g.group_features <= _MAX_LONE_MULTIPLIER
+            and g.axes[-1].window <= _MAX_LONE_WINDOW
+        )
+        if self.dtype.name in card.cudnn_dtypes or stencil_alone:
+            return None
+        return f"cuDNN has no fast {self.dtype.name} engines on sm_{card.capability}"
 
     def dtype_of(self, role: Role) -> jnp.dtype:
         return dict(self.stored).get(role, self.dtype)

@@ -1,7 +1,8 @@
 // cuDNN's engines: with the epilogue in the graph, or followed by our pass for it.
+#include "engines/cudnn/engines.h"
+
 #include <optional>
 
-#include "engines/cudnn/graph.h"
 #include "engines/passes/helpers.h"
 #include "engines/passes/pointwise.h"
 #include "runtime/compile_slot.h"
@@ -124,23 +125,43 @@ std::vector<std::pair<Problem, std::string>> orientations(Problem row) {
   return {{column, std::string(kColumn)}, {row, ""}};
 }
 
-template <bool kFused>
-std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections& rejections) {
+// Engine 0 would win by default, though the fallback list may hold one that is many times faster.
+bool ranks_only_the_last_resort(const std::vector<CudnnConfig>& configs) {
+  bool found = false;
+  for (const CudnnConfig& config : configs) {
+    if (config.list == CudnnList::kFallback) continue;
+    if (config.tag != "eng0") return false;
+    found = true;
+  }
+  return found;
+}
+
+// Empty if cuDNN is not to be asked.
+std::vector<std::pair<Problem, std::string>> ways_to_ask(const Problem& problem, bool fused,
+                                                         Rejections& rejections) {
   if (problem.op == Op::kBackward || problem.copies > 1 || !problem.prologue.empty()) return {};
-  if (kFused && !worth_fusing(problem)) return {};
-  Problem inner = graph_problem(problem, kFused);
+  if (fused && !worth_fusing(problem)) return {};
+  Problem inner = graph_problem(problem, fused);
   if (inner.workspace < 0) {
     rejections.push_back("cudnn: the workspace cannot hold the transposed operands");
     return {};
   }
+  return orientations(inner);
+}
+
+template <bool kFused>
+std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections& rejections) {
+  auto ways = ways_to_ask(problem, kFused, rejections);
+  if (ways.empty()) return {};
   std::vector<Candidate> list;
   Quota quota = timed_quota(device, problem, rejections);
-  auto ways = orientations(inner);
   for (const auto& [way, ending] : ways) {
     int64_t compiled = ceil_div(quota.compiled, ways.size()), precompiled = quota.precompiled;
-    for (const CudnnConfig& config : cudnn_configs(device, way, rejections)) {
-      bool timed =
-          config.list != CudnnList::kFallback && (config.compiles ? compiled : precompiled)-- > 0;
+    std::vector<CudnnConfig> configs = cudnn_configs(device, way, rejections);
+    bool falls_back = !kFused && ranks_only_the_last_resort(configs);
+    for (const CudnnConfig& config : configs) {
+      bool timed = (config.list != CudnnList::kFallback || falls_back) &&
+                   (config.compiles ? compiled : precompiled)-- > 0;
       list.push_back({(kFused ? "cudnn_fused:" : "cudnn:") + config.tag + ending,
                       timed ? Tier::kTimed : Tier::kFallback,
                       [&device, problem, way = way, config] {
@@ -159,6 +180,16 @@ std::unique_ptr<Engine> restore(Device& device, const Problem& problem, const st
 }
 
 }  // namespace
+
+std::vector<CudnnConfig> bare_configs(const DescribedCard& card, const Problem& problem,
+                                      Rejections& rejections) {
+  std::vector<CudnnConfig> all;
+  for (const auto& [way, ending] : ways_to_ask(problem, false, rejections)) {
+    for (const CudnnConfig& config : cudnn_configs(card, way, rejections))
+      all.emplace_back(config).tag += ending;
+  }
+  return all;
+}
 
 const Family kCudnnFamily = {"cudnn", candidates<false>, restore<false>};
 const Family kCudnnFusedFamily = {"cudnn_fused", candidates<true>, restore<true>};

@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "engines/cudnn/errata.h"
 #include "engines/cudnn/handles.h"
 #include "engines/cudnn/steps.h"
 #include "runtime/compile_slot.h"
@@ -44,18 +45,27 @@ fe::DataType_t data_type(Dtype dtype) {
   return kTypes[static_cast<int>(dtype)];
 }
 
+void open_frontend() {
+  [[maybe_unused]] static void* opened = fe::cudnn_dlhandle = library_handle(Library::kCudnn);
+}
+
+// What the heuristics are asked about: a handle's device, or else one that is only described.
+struct Card {
+  cudnnHandle_t handle;
+  std::shared_ptr<fe::DeviceProperties> described;
+};
+
 class Graph : public fe::graph::Graph {
  public:
-  explicit Graph(const Problem& problem) : problem_(problem) {
-    [[maybe_unused]] static void* opened = fe::cudnn_dlhandle = library_handle(Library::kCudnn);
-  }
+  explicit Graph(const Problem& problem) : problem_(problem) { open_frontend(); }
 
-  void find_configs(cudnnHandle_t handle, CudnnList list) {
+  void find_configs(const Card& card, CudnnList list) {
     describe();
+    set_device_properties(card.described);
     check(validate());
-    check(build_operation_graph(handle));
+    check(build_operation_graph(card.handle));
     if (list == CudnnList::kOneGroup) {
-      borrow_configs_of_one_group(handle);
+      borrow_configs_of_one_group(card);
     } else {
       check(create_execution_plans({heuristic_mode(list)}));
     }
@@ -93,12 +103,17 @@ class Graph : public fe::graph::Graph {
     return std::count(notes.begin(), notes.end(), fe::BehaviorNote_t::RUNTIME_COMPILATION) > 0;
   }
 
+  bool uses_tensor_cores(int index) const {
+    const auto& notes = plans.numeric_notes[index];
+    return std::count(notes.begin(), notes.end(), fe::NumericalNote_t::TENSOR_CORE) > 0;
+  }
+
  private:
-  void borrow_configs_of_one_group(cudnnHandle_t handle) {
+  void borrow_configs_of_one_group(const Card& card) {
     Problem part = problem_;
     part.channels /= part.groups, part.features /= part.groups, part.groups = 1;
     Graph lender(part);
-    lender.find_configs(handle, CudnnList::kHeuristicA);
+    lender.find_configs(card, CudnnList::kHeuristicA);
     for (int i = 0; i < lender.get_execution_plan_count(); ++i) {
       int64_t engine;
       std::unordered_map<fe::KnobType_t, int64_t> knobs;
@@ -219,14 +234,6 @@ class Graph : public fe::graph::Graph {
   Problem problem_;
 };
 
-// In cuDNN 9.19 these accept the problem and then read beyond its tensors.
-bool is_erratum(const Problem& p, const std::string& tag) {
-  auto uneven = [](const Axis& a) { return a.pad_low != a.pad_high(); };
-  return p.op == Op::kWgrad && p.dtype == Dtype::kFloat32 &&
-         std::any_of(p.axes.begin(), p.axes.end(), uneven) &&
-         (starts_with(tag, "eng20_") || starts_with(tag, "eng1_"));
-}
-
 class CudnnPlan : public Engine {
  public:
   CudnnPlan(Device& device, const Problem& problem, std::unique_ptr<Graph> graph)
@@ -265,6 +272,47 @@ class CudnnPlan : public Engine {
   int64_t workspace_ = 0;
 };
 
+std::vector<CudnnConfig> configs_on(const Card& card, int architecture, const Problem& problem,
+                                    Rejections& rejections) {
+  std::string family = problem.epilogue.empty() ? "cudnn" : "cudnn_fused";
+  std::string prefix = family + ":";
+  std::string forced =
+      starts_with(problem.engine, prefix) ? problem.engine.substr(prefix.size()) : "";
+  std::vector<CudnnConfig> configs;
+  std::set<std::string> seen;
+  int64_t version = JCC_FUNCTION(kCudnn, cudnnGetVersion)();
+  for (auto [list, label] : kLists) {
+    if (list == CudnnList::kOneGroup && problem.groups == 1) continue;
+    if (list == CudnnList::kHeuristicB && (forced.empty() || seen.count(forced))) continue;
+    Graph graph(problem);
+    try {
+      graph.find_configs(card, list);
+    } catch (const std::exception& error) {
+      rejections.push_back(family + " " + label + ": " + error.what());
+      continue;
+    }
+    for (int i = 0; i < graph.get_execution_plan_count(); ++i) {
+      std::string tag = graph.tag(i);
+      if (!seen.insert(tag).second) continue;
+      if (const Erratum* erratum = find_erratum(problem, tag, architecture, version)) {
+        rejections.push_back(prefix + tag + ": " + erratum->fault + " (" + erratum->source + ")");
+        continue;
+      }
+      fe::error_t status = graph.check_config(i);
+      if (status.is_good()) {
+        configs.push_back({tag, list, i, graph.compiles(i), graph.uses_tensor_cores(i)});
+      } else {
+        // The frontend says only this much of an engine that its notes bar.
+        bool barred = status.get_message() == "Deselecting execution plan";
+        rejections.push_back(
+            prefix + tag + ": " +
+            (barred ? "less accurate or less deterministic than asked for" : status.get_message()));
+      }
+    }
+  }
+  return configs;
+}
+
 }  // namespace
 
 bool cudnn_has_steps(const Problem& problem) {
@@ -280,42 +328,15 @@ std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
                                        Rejections& rejections) {
   CompileSlot slot;
   CudnnHandles::Loan handle(device);
-  std::string family = problem.epilogue.empty() ? "cudnn" : "cudnn_fused";
-  std::string prefix = family + ":";
-  std::string forced =
-      starts_with(problem.engine, prefix) ? problem.engine.substr(prefix.size()) : "";
-  std::vector<CudnnConfig> configs;
-  std::set<std::string> seen;
-  for (auto [list, label] : kLists) {
-    if (list == CudnnList::kOneGroup && problem.groups == 1) continue;
-    if (list == CudnnList::kHeuristicB && (forced.empty() || seen.count(forced))) continue;
-    Graph graph(problem);
-    try {
-      graph.find_configs(handle, list);
-    } catch (const std::exception& error) {
-      rejections.push_back(family + " " + label + ": " + error.what());
-      continue;
-    }
-    for (int i = 0; i < graph.get_execution_plan_count(); ++i) {
-      std::string tag = graph.tag(i);
-      if (!seen.insert(tag).second) continue;
-      if (is_erratum(problem, tag)) {
-        rejections.push_back(prefix + tag + ": it is wrong with uneven padding");
-        continue;
-      }
-      fe::error_t status = graph.check_config(i);
-      if (status.is_good()) {
-        configs.push_back({tag, list, i, graph.compiles(i)});
-      } else {
-        // The frontend says only this much of an engine that its notes bar.
-        bool barred = status.get_message() == "Deselecting execution plan";
-        rejections.push_back(
-            prefix + tag + ": " +
-            (barred ? "less accurate or less deterministic than asked for" : status.get_message()));
-      }
-    }
-  }
-  return configs;
+  return configs_on({handle}, device.actual_architecture, problem, rejections);
+}
+
+std::vector<CudnnConfig> cudnn_configs(const DescribedCard& card, const Problem& problem,
+                                       Rejections& rejections) {
+  open_frontend();
+  auto described = std::make_shared<fe::DeviceProperties>();
+  check(described->deserialize({card.properties.begin(), card.properties.end()}));
+  return configs_on({nullptr, described}, card.architecture, problem, rejections);
 }
 
 // Each plan has a graph of its own, so that plans build side by side and losers can be freed.
@@ -324,7 +345,7 @@ std::unique_ptr<Engine> build_cudnn_plan(Device& device, const Problem& problem,
   CompileSlot slot;
   CudnnHandles::Loan handle(device);
   auto graph = std::make_unique<Graph>(problem);
-  graph->find_configs(handle, config.list);
+  graph->find_configs({handle}, config.list);
   if (config.index >= graph->get_execution_plan_count() || graph->tag(config.index) != config.tag) {
     throw std::runtime_error("cuDNN no longer offers it");
   }

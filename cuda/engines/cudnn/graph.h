@@ -18,6 +18,13 @@ struct CudnnConfig {
   CudnnList list;
   int index;      // Its place in that list.
   bool compiles;  // Building it runs a compiler.
+  bool tensor_cores;
+};
+
+// A card that need not be in this machine. cuDNN's heuristics answer for it without a GPU.
+struct DescribedCard {
+  int architecture;
+  std::string properties;  // cuDNN's JSON for CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION.
 };
 
 // Whether a graph can hold every step of the epilogue.
@@ -26,6 +33,8 @@ bool cudnn_has_steps(const Problem& problem);
 // The configurations whose numerics and workspace suit the problem, in cuDNN's order.
 // Here w is always (K, *window, C / groups).
 std::vector<CudnnConfig> cudnn_configs(Device& device, const Problem& problem,
+                                       Rejections& rejections);
+std::vector<CudnnConfig> cudnn_configs(const DescribedCard& card, const Problem& problem,
                                        Rejections& rejections);
 std::unique_ptr<Engine> build_cudnn_plan(Device& device, const Problem& problem,
                                          const CudnnConfig& config);
