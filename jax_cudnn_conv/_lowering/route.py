@@ -58,7 +58,8 @@ def route(problem: Problem) -> Route:
     stencil, hopper, apart = _suits_stencil(problem), _suits_hopper(problem), _apart(problem)
     lead = ("stencil",) if stencil else ("hopper",) if hopper or apart else ()
     outsider = ("hopper",) * (not lead and problem.large and problem.architecture.tma_and_wgmma)
-    return Route(stencil, hopper, apart, (*lead, *_COMPOSED, *_CUDNN, *outsider, "direct"))
+    cudnn = _CUDNN * (problem.dtype.name in problem.architecture.cudnn_dtypes)
+    return Route(stencil, hopper, apart, (*lead, *_COMPOSED, *cudnn, *outsider, "direct"))
 
 
 def _suits_stencil(problem: Problem) -> bool:

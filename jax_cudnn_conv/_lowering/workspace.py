@@ -8,8 +8,7 @@ from .._model.steps import only_adds
 from .route import route
 
 _MIB = 2**20
-# The best engines for large dense layers need 16 MiB or less, or twice that for a float32 dw.
-_USUAL = 24 * _MIB
+_SMALL = 48 * _MIB
 _PARTIAL_SUMS = 4 * _MIB
 _MAX_PARTIAL_ROWS = 1024
 _PART_ALIGNMENT = 256
@@ -36,14 +35,25 @@ def _copies_groups(problem: Problem) -> bool:
     return strided or (widths != {32} and any(width % 64 for width in widths))
 
 
+def _copies_for_tf32(problem: Problem, operands: int) -> bool:
+    """cuDNN's TF32 engines from before Hopper work on copies. For a grouped wgrad, and for some
+    small ones, they are all that Hopper is offered."""
+    g = problem.geometry
+    grouped = g.groups > 1 and not g.depthwise
+    on_hopper_too = problem.op == "wgrad" and (grouped or operands <= _SMALL)
+    tf32 = problem.tensor_cores and problem.dtype.itemsize == 4 and not route(problem).stencil
+    return tf32 and (problem.architecture.tf32_copies or on_hopper_too)
+
+
 def for_convolution(problem: Problem) -> int:
     operands = _bytes(problem, "x") + _bytes(problem, "w") + _bytes(problem, "y")
     float32_dw = 4 * problem.geometry.size("w")
-    wanted = min(_USUAL * (2 if problem.wide and problem.op == "wgrad" else 1), _MIB + 8 * operands)
+    usual = problem.architecture.workspace_mib * _MIB
+    wanted = min(usual * (2 if problem.wide and problem.op == "wgrad" else 1), _MIB + 8 * operands)
     if route(problem).hopper:
         # Each multiprocessor may hold a partial sum of all of dw.
         wanted = min(wanted, _MIB + problem.architecture.multiprocessors * float32_dw)
-    if not problem.tensor_cores:
+    if not problem.tensor_cores and "cudnn" in route(problem).families:
         # The engines that do without tensor cores work on channel-first copies.
         wanted += operands
     elif _copies_groups(problem):
@@ -53,6 +63,8 @@ def for_convolution(problem: Problem) -> int:
         wanted = max(wanted, operands // 2)
     elif problem.op == "wgrad":
         wanted = max(wanted, _MIB + float32_dw * (1 + problem.wide))
+    if _copies_for_tf32(problem, operands) and not _copies_groups(problem):
+        wanted += operands
     if problem.prologue:
         wanted += _room_for(problem, problem.prologue_of)  # In case it is faster apart.
     limit = problem.options.workspace_limit

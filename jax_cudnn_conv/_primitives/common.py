@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from .. import _runtime
 from .._lowering.custom_call import devices_to_share
-from .._model.architectures import PORTABLE, Architecture
+from .._model.architectures import Architecture
 from .._model.geometry import Shape
 from .sharded import sharded_form
 
@@ -82,7 +82,15 @@ def gpu_form(
     primitive: Primitive, params: dict[str, Any], devices: int, architecture: Architecture
 ) -> Function:
     if "problem" in params:
-        params = params | {"problem": params["problem"].but(architecture=architecture)}
+        problem = params["problem"].but(architecture=architecture)
+        if problem.implementation == "cudnn" and problem.lax_reason:
+            raise ValueError(
+                f'implementation="cudnn" cannot run this: {problem.lax_reason}. '
+                'Pass None or "xla" to run in lax.'
+            )
+        params = params | {"problem": problem}
+    elif not architecture.runs_kernels:
+        return partial(OTHER_FORMS[primitive], **params)
     return partial(GPU_FORMS[primitive], devices=devices, **params)
 
 
@@ -91,7 +99,7 @@ def gpu_lowering(primitive: Primitive) -> Callable[..., Any]:
         if sharded := sharded_form(ctx, primitive, params, OTHER_FORMS[primitive]):
             return lower_through(*sharded, *operands)
         exported = ctx.module_context.lowering_parameters.for_export
-        row = PORTABLE if exported else _runtime.architecture(jax.local_devices()[0])
+        row = _runtime.architecture(jax.local_devices()[0], exported)
         return lower_through(
             gpu_form(primitive, params, devices_to_share(ctx), row), ctx, *operands
         )

@@ -170,7 +170,7 @@ def test_each_card_s_own_name_finds_it():
     assert tuple(card_named(card.name) for card in CARDS) == CARDS
 
 
-@pytest.mark.parametrize("name", ["T4", "sm_75", "RTX 4090 Laptop GPU", "H100 40GB", "L40", ""])
+@pytest.mark.parametrize("name", ["T4", "sm_61", "RTX 4090 Laptop GPU", "H100 40GB", "L40", ""])
 def test_another_card_is_not_taken_for_a_known_one(name):
     with pytest.raises(ValueError, match=r"not a known card\. Name one of A100"):
         jcc.plan(name, conv, X, W)

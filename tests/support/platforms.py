@@ -37,6 +37,11 @@ def cuda_calls(fn, *args):
     return calls_in(cuda_text(fn, *args))
 
 
+def compilable(capability):
+    """CUDA 13 has dropped Volta."""
+    return capability > 70 or native().library("NVRTC")[0].startswith("12.")
+
+
 def kernels_for(problem, family, multiprocessors=132):
     if family == "stencil":
         return native().stencil_kernels(problem)

@@ -12,9 +12,7 @@ from .blocking import blocked_axis, toeplitz, with_lead
 from .restatement import Restatement, pad_axes
 
 _BLOCK = 64
-# Costs, in products on the CUDA cores: one on the tensor cores, and moving an element.
-_PRODUCT_COST = 1 / 14
-_MOVE_COST = 50
+_MOVE_COST = 50  # Of moving an element, in products on the CUDA cores.
 
 
 def band_rows(problem: Problem) -> Restatement | None:
@@ -23,11 +21,13 @@ def band_rows(problem: Problem) -> Restatement | None:
         return None
     if any(axis.stride > 1 or axis.dilation > 1 for axis in g.axes) or problem.implementation:
         return None
+    if not problem.tensor_cores:
+        return None
     restatement = _banded(g)
     new = restatement.geometry
     products = new.size("y") * new.taps * _BLOCK
     moved = new.size("x") + new.size("w") + new.size("y")
-    cost = products * _PRODUCT_COST + moved * _MOVE_COST
+    cost = products / problem.architecture.tensor_speed + moved * _MOVE_COST
     return restatement if problem.large and cost < g.size("y") * g.taps else None
 
 

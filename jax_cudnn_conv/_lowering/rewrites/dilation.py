@@ -12,6 +12,7 @@ from .restatement import Restatement, pad_axes
 
 # By rank, the reach up to which cuDNN's fast engines take a dilated window as it is.
 _FAST_REACH = {1: 128, 2: 128, 3: 16}
+_WIDE = 64
 
 
 def undilate(problem: Problem) -> Restatement | None:
@@ -19,13 +20,20 @@ def undilate(problem: Problem) -> Restatement | None:
     periods = [axis.dilation if axis.stride == 1 else 1 for axis in g.axes]
     if route(problem).stencil or max(periods) == 1:
         return None
-    too_far = any(axis.reach > _FAST_REACH[g.rank] for axis in g.axes)
+    too_far = any(axis.reach > _FAST_REACH[g.rank] for axis in g.axes) or _lacks_engines(problem)
     if g.rank == 1:
         (axis,) = g.axes
         free = not any(size % axis.dilation for size in (axis.x, axis.y, axis.pad_low))
         slow = too_far or (problem.op == "wgrad" and not route(problem).hopper)
         return _residues_as_columns(g) if free or slow else None
     return _residues_as_samples(g, periods) if too_far else None
+
+
+def _lacks_engines(problem: Problem) -> bool:
+    """Without tensor cores, cuDNN 9.29 may have only its last resort for a dilated fprop. Beside
+    this many products a copy costs little."""
+    plain = problem.dtype == jnp.float32 and not problem.tensor_cores
+    return plain and problem.op == "fprop" and problem.geometry.group_channels >= _WIDE
 
 
 def _within_residue(axis: Axis, period: int) -> Axis:

@@ -2,7 +2,7 @@
 
 from ..._model.geometry import Axis, ceil_div
 from ..._model.problem import Problem
-from ..route import route
+from ..route import route, writes_wide_result
 from .restatement import Restatement, pad_axes
 
 
@@ -52,7 +52,11 @@ def pad_explicitly(problem: Problem) -> Restatement | None:
         return None
     g = problem.geometry
     # Only the tensor-core engines take uneven padding.
-    takes_uneven = problem.tensor_cores and not (g.depthwise and g.groups > 1)
+    widened = problem.wide and not writes_wide_result(problem)
+    on_tensor_cores = problem.tensor_cores and (
+        not widened or "float32" in problem.architecture.tensor_cores
+    )
+    takes_uneven = on_tensor_cores and not (g.depthwise and g.groups > 1)
     return write_out_padding(problem, keep_even=not takes_uneven)
 
 

@@ -21,5 +21,8 @@ def patches_as_rows(problem: Problem) -> Restatement | None:
         # Gathering whole patches is a pass over x, whereas a patch's rows are contiguous already.
         if g.axes[-1].x % blocks[-1] or blocks[-1] == 1:
             return None
+        # cuDNN 9.29 has no fast dgrad on an A100 for what that leaves: a stride on rows alone.
+        if problem.op == "dgrad" and g.rank > 1 and not problem.architecture.tma_and_wgmma:
+            return None
         blocks[:-1] = [1] * (g.rank - 1)
     return blocked(g, blocks)
