@@ -71,6 +71,10 @@ def native() -> ModuleType:
     return _loaded
 
 
+def has_native() -> bool:
+    return not isinstance(_loaded, ImportError)
+
+
 def is_nvidia(device: jax.Device) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
@@ -87,5 +91,5 @@ def architecture(device: jax.Device, exported: bool = False) -> Architecture:
 
 def require_native_on_gpu() -> None:
     """A machine without a GPU may lower for one, as `jax.export` does, with no native module."""
-    if isinstance(_loaded, ImportError) and is_nvidia(jax.local_devices()[0]):
+    if not has_native() and is_nvidia(jax.local_devices()[0]):
         native()

@@ -7,8 +7,8 @@ import pytest
 
 from .support.platforms import KERNELS, ROOT
 
-PYTHON = ["__main__", "__init__", "_compare", "_explain", "_accelerate", "_api"]
-PYTHON += ["_primitives", "_lowering", "_runtime", "_model"]
+PYTHON = ["__main__", "_commands", "__init__", "_compare", "_explain", "_accelerate", "_api"]
+PYTHON += ["_primitives", "_lowering", "_progress", "_runtime", "_model"]
 CUDA = ["module", "xla", "tuner", "engines", "steps", "runtime", "problem"]
 PACKAGE = ROOT / "jax_cudnn_conv"
 

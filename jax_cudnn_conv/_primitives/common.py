@@ -17,6 +17,7 @@ from .. import _runtime
 from .._lowering.custom_call import devices_to_share
 from .._model.architectures import Architecture
 from .._model.geometry import Shape
+from .._progress import show_progress
 from .sharded import sharded_form
 
 Function = Callable[..., Sequence[Array]]
@@ -96,6 +97,7 @@ def gpu_form(
 
 def gpu_lowering(primitive: Primitive) -> Callable[..., Any]:
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        show_progress()
         if sharded := sharded_form(ctx, primitive, params, OTHER_FORMS[primitive]):
             return lower_through(*sharded, *operands)
         exported = ctx.module_context.lowering_parameters.for_export

@@ -1,11 +1,9 @@
-"""The installation check, and what happens when a library or module is missing or too old."""
+"""What happens when a library or module is missing or too old."""
 
 import os
 import subprocess
 
 import pytest
-
-from jax_cudnn_conv import __main__ as installation_check
 
 from ..support.platforms import ON_GPU, run_python
 
@@ -17,20 +15,6 @@ LOAD_CUDNN = """
     except RuntimeError as error:
         print(error)
 """
-
-
-def test_the_installation_check_passes(capsys):
-    assert installation_check.main() == 0
-    out = capsys.readouterr().out
-    assert out.endswith("OK\n")
-    assert ("cuDNN 9." if ON_GPU else "convolutions run in lax") in out
-
-
-def test_the_installation_check_fails_on_a_mismatch(monkeypatch, capsys):
-    right = installation_check.conv_bias_sigmoid
-    monkeypatch.setattr(installation_check, "conv_bias_sigmoid", lambda *args: 1.1 * right(*args))
-    assert installation_check.main() == 1
-    assert "FAILED" in capsys.readouterr().out
 
 
 def test_a_missing_native_module_is_an_error_only_on_a_gpu():
