@@ -90,7 +90,7 @@ void validate_buffers(const Problem& p) {
   }
   Roles saved = p.saved_at >= 0 ? Roles{kSaved} : Roles{};
   if (p.op == Op::kBiasGrad) {
-    saved.insert(kY), gradients.insert(kDz);
+    (saved.empty() ? saved : operands).insert(kY), gradients.insert(kDz);
     validate_ports(p, p.input_ports, saved, operands);
     validate_ports(p, p.output_ports, {}, gradients);
   } else if (p.op == Op::kBackward) {
@@ -105,7 +105,7 @@ void validate_buffers(const Problem& p) {
     validate_ports(p, p.output_ports, saved, {});
     require(p.output_ports[0].role == p.result(), "the main result must come first");
   }
-  require(!p.has(kSaved) || p.type(kSaved) == p.values().dtype,
+  require(p.op == Op::kBiasGrad || !p.has(kSaved) || p.type(kSaved) == p.values().dtype,
           "saved must be typed as the result");
 }
 

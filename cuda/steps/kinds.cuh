@@ -25,6 +25,11 @@ struct scale_step : ReadsInput {
   static Real operand_gradient(Real dy, Real z, Real) { return dy * z; }
 };
 
+struct square_step : ReadsInput {
+  static Real apply(Real z, Real) { return z * z; }
+  static Real gradient(Real dy, Real z, Real) { return dy * (2 * z); }
+};
+
 struct sigmoid_step : ReadsOutput {
   static Real apply(Real z, Real) { return logistic(z); }
   static Real gradient(Real dy, Real y, Real) { return dy * (y * (1 - y)); }

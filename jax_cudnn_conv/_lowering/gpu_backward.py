@@ -1,8 +1,7 @@
-"""The backward pass on an NVIDIA GPU: as one call, or as a pass over dy for the steps alone."""
+"""The backward pass on an NVIDIA GPU as one call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from math import prod
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
@@ -10,14 +9,13 @@ from jax import Array, ShapeDtypeStruct
 from .._model.dtypes import sum_dtype
 from .._model.geometry import Role, Shape
 from .._model.problem import Problem
-from .._model.steps import Derivative, Step, operand_name
 from . import workspace
 from .custom_call import custom_call, describe_steps, gradient_role
 from .each_copy import for_each_copy
 from .gpu_path import describe
 from .rewrites import REWRITES, Rewrite, map_back
 from .route import BIAS, has_one_pass_backward, runs_each_copy
-from .slicing import Slicing, share, slice_up
+from .slicing import Slicing, slice_up
 
 
 def one_pass_backward(
@@ -104,85 +102,3 @@ def _call_backward(
         slicing.join("w", dw),
         *(map_back(slicing.repeat, _bias_shape(problem), part) for part in dbias),
     ]
-
-
-class _Matrices:
-    """dy as slices of (matrices, rows, features), with a row of each small operand for a matrix."""
-
-    def __init__(self, shape: Shape, by_sample: bool, devices: int) -> None:
-        self._copies, batch, *spatial, self.features = shape
-        self._of_copies, self._of_batch = share(self._copies, batch, devices)
-        self._runs = batch if by_sample else self._of_batch  # Of one copy's batch.
-        self.count = self._copies // self._of_copies * self._runs // self._of_batch
-        self.rows = batch // self._runs * prod(spatial)
-
-    def shape(self, full: bool) -> Shape:
-        return (self.count, *[self.rows] * full, self.features)
-
-    def cut(self, array: Array) -> Array:
-        return self._slices(array, self.shape(True))
-
-    def spread(self, operand: Array) -> Array:
-        rows = operand.reshape(self._copies, -1, self.features)
-        whole = jnp.broadcast_to(rows, (self._copies, self._runs, self.features))
-        return self._slices(whole, self.shape(False))
-
-    def _slices(self, array: Array, shape: Shape) -> Array:
-        parts = array.reshape(self._copies, self._of_batch, -1, self.features).swapaxes(0, 1)
-        return parts.reshape(self._of_copies * self._of_batch, *shape)
-
-
-def pull_back(
-    derivative: Derivative,
-    saved_at: int | None,
-    named: Mapping[str, Array],
-    dtype: jnp.dtype,
-    devices: int,
-) -> dict[str, Array]:
-    """The wanted gradients, of which "z" is in `dtype`, from one pass over dy."""
-    shape, steps = named["dy"].shape, derivative.steps
-    step_of = {operand_name(i): step for i, step in enumerate(steps)}
-    used = [step_of[name] for name in (*named, *derivative.wanted) if name in step_of]
-    matrices = _Matrices(shape, any(step.extent == "sample" for step in used), devices)
-
-    def is_full(name: str) -> bool:
-        return name not in step_of or step_of[name].extent == "full"
-
-    def cut(name: str, array: Array) -> Array:
-        return matrices.cut(array) if is_full(name) else matrices.spread(array)
-
-    def whole_shape(name: str) -> Shape:
-        return step_of[name].operand_shape(shape) if name in step_of else shape
-
-    def output(name: str) -> ShapeDtypeStruct:
-        own = step_of[name].dtype if name in step_of else dtype
-        parts = len(inputs["y"]) * prod(matrices.shape(is_full(name))) > prod(whole_shape(name))
-        wide = parts or (own is not None and own.itemsize < dtype.itemsize)
-        return ShapeDtypeStruct(matrices.shape(is_full(name)), sum_dtype(dtype) if wide else own)
-
-    inputs = {
-        "y" if name == "dy" else name: cut(name, x.astype(jnp.promote_types(x.dtype, dtype)))
-        for name, x in named.items()
-    }
-    sums = sum(not is_full(name) for name in derivative.wanted)
-    description = {
-        "op": "bias_grad",
-        "dtype": dtype.name,
-        "batch": matrices.count,
-        "y_size": [matrices.rows],
-        "features": matrices.features,
-        "epilogue": describe_steps(tuple(map(_by_matrix, steps))),
-        "saved_at": saved_at if "saved" in named else None,
-        "workspace": sums
-        * workspace.for_sums(matrices.count, matrices.rows, matrices.features, dtype.itemsize),
-    }
-    outputs = {"dz" if n == "z" else gradient_role(n): output(n) for n in derivative.wanted}
-    results = custom_call(description, inputs, outputs).values()
-    return {
-        name: map_back(partial(cut, name), whole_shape(name), result)
-        for name, result in zip(derivative.wanted, results)
-    }
-
-
-def _by_matrix(step: Step) -> Step:
-    return Step(step.kind, step.constant, "sample") if step.extent == "channel" else step

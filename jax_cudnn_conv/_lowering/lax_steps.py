@@ -8,7 +8,7 @@ from jax import Array
 
 from .._model.dtypes import widen
 from .._model.problem import Problem
-from .._model.steps import Derivative, Steps, operand_name
+from .._model.steps import SLOPE, TOTAL, Derivative, Extent, Steps, operand_name
 
 Operands = Sequence[Array | None]  # One for each step.
 
@@ -73,15 +73,28 @@ def pull_back(
     """From dy, the gradients of the wanted operands and that of the input, as "z". Unrounded."""
     steps, known = derivative.steps, _replay(derivative, saved_at, named)
     gradients, dz = {}, widen(named["dy"])
+    shape = named.get("saved", dz).shape
     for i, step in reversed(list(enumerate(steps))):
         operand = _lined_up(named.get(operand_name(i)), dz.ndim)
         if i in derivative.of_operands and step.row.operand_gradient:
-            terms = step.row.operand_gradient(dz, known.get(i), operand)
+            terms = jnp.broadcast_to(step.row.operand_gradient(dz, known.get(i), operand), shape)
             summed = range(len(step.operand_shape(dz.shape)) - 1, dz.ndim - 1)
             gradients[operand_name(i)] = terms.sum(summed, dtype=terms.dtype)
         if i in derivative.crossed:
             dz = step.gradient(dz, known.get(i), known.get(i + 1), operand)
     return gradients | {"z": dz}
+
+
+def totals(
+    steps: Steps, wanted: tuple[str, ...], extent: Extent, named: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Of the steps applied to "saved": TOTAL, SLOPE, or the total's gradient by an operand."""
+    output = values(steps, named["saved"], operands_in(steps, named))[-1]
+    summed = range(1 + (extent == "sample"), output.ndim - 1)
+    derivative = Derivative(steps, [name for name in wanted if name != TOTAL])
+    found = pull_back(derivative, 0, {**named, "dy": jnp.ones((1,) * output.ndim, output.dtype)})
+    slopes = jnp.broadcast_to(found["z"], output.shape)
+    return found | {TOTAL: output.sum(summed), SLOPE: slopes.sum(summed)}
 
 
 def push_forward(

@@ -110,7 +110,7 @@ ACTIVATIONS = {
     "snake": Kind(_snake, _snake_gradient, "input", _snake_alpha_gradient),
 }
 
-KINDS = AFFINE | ACTIVATIONS
+KINDS = AFFINE | ACTIVATIONS | {"square": Kind(jnp.square, lambda dy, z, _: dy * (2 * z), "input")}
 
 
 def can_fuse(kind: str, constant: float) -> bool:

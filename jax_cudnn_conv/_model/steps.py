@@ -68,6 +68,9 @@ class Step:
 
 Steps = tuple[Step, ...]
 
+# Names for sums over positions: of a list's output, and of its derivative by the list's input.
+TOTAL, SLOPE = "total", "slope"
+
 
 def operand_name(index: int) -> str:
     return f"operand{index}"

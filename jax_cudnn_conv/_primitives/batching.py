@@ -1,10 +1,12 @@
 """Where a mapped axis goes: into the batch while the weights are shared, or else into copies."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Primitive
 
 from .._model.dtypes import sum_dtype, widen
 from .._model.problem import Problem
@@ -24,6 +26,15 @@ def into_copies(size: int, array: Array, axis: int | None) -> Array:
 
 def out_of_copies(size: int, copies: int, array: Array) -> Array:
     return array.reshape(size, copies, *array.shape[1:])
+
+
+def as_copies(
+    primitive: Primitive, size: int, operands: Sequence[Array], axes: Sequence[Any], **params: Any
+) -> list[Array]:
+    """The batching rule of a primitive whose parameters do not count the copies."""
+    stacked = [into_copies(size, operand, axis) for operand, axis in zip(operands, axes)]
+    copies = operands[0].shape[1 if axes[0] == 0 else 0]
+    return [out_of_copies(size, copies, result) for result in primitive.bind(*stacked, **params)]
 
 
 def into_batch(

@@ -12,7 +12,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from .._lowering import gpu_backward, lax_steps
+from .._lowering import gpu_passes, lax_steps
 from .._model.dtypes import GPU_DTYPES
 from .._model.steps import Derivative, Steps, only_adds, operand_name
 from . import batching, common
@@ -89,7 +89,7 @@ def _on_gpu(*operands: Array, devices: int, **params: Any) -> list[Array]:
     dtype = params["dtype"]
     if params["implementation"] == "xla" or dtype.name not in GPU_DTYPES or operands[0].size == 0:
         return _in_lax(*operands, **params)
-    return _run(partial(gpu_backward.pull_back, dtype=dtype, devices=devices), *operands, **params)
+    return _run(partial(gpu_passes.pull_back, dtype=dtype, devices=devices), *operands, **params)
 
 
 def _elsewhere(*operands: Array, **params: Any) -> list[Array]:
@@ -127,12 +127,6 @@ def _transpose(
     return [total.astype(dy.aval.dtype)] + [None] * len(kept)
 
 
-def _batch(size: int, operands: Sequence[Array], axes: common.Axes, **params: Any) -> list[Array]:
-    stacked = [batching.into_copies(size, operand, axis) for operand, axis in zip(operands, axes)]
-    copies = operands[0].shape[1 if axes[0] == 0 else 0]
-    return [batching.out_of_copies(size, copies, r) for r in pullback_p.bind(*stacked, **params)]
-
-
 def _drop_unused(used: Sequence[bool], eqn: JaxprEqn) -> JaxprEqn:
     wanted = tuple(name for name, use in zip(eqn.params["wanted"], used) if use)
     names = _names_read(Derivative(eqn.params["steps"], wanted), eqn.params["saved_at"])
@@ -140,5 +134,5 @@ def _drop_unused(used: Sequence[bool], eqn: JaxprEqn) -> JaxprEqn:
 
 
 common.define_derivatives(pullback_p, partial(common.jvp_through, _in_lax), _transpose)
-common.define_batching(pullback_p, _batch)
+common.define_batching(pullback_p, partial(batching.as_copies, pullback_p))
 common.define_pruning(pullback_p, _drop_unused)

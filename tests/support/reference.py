@@ -54,9 +54,8 @@ class Convolution:
 
 
 def _steps(described, inputs):
-    # An operand that a call is not given must not matter.
     return [
-        (s["kind"], inputs.get(f"operand{i}", np.nan) if "extent" in s else s.get("constant", 0))
+        (s["kind"], inputs.get(f"operand{i}", s.get("constant", 0)))
         for i, s in enumerate(described)
     ]
 
@@ -74,7 +73,8 @@ def _forward(p, z, inputs):
 
 def _pull_back(p, inputs, saved):
     steps = _steps(p["epilogue"], inputs)
-    dz, terms = reference_steps.pull_back(steps, inputs["y"], saved, p.get("saved_at", len(steps)))
+    dy = inputs["y"] if "y" in inputs else np.ones_like(saved)
+    dz, terms = reference_steps.pull_back(steps, dy, saved, p.get("saved_at", len(steps)))
     shapes = {"channel": dz.shape[-1:], "sample": (len(dz), dz.shape[-1]), "full": dz.shape}
     return {"dz": dz} | {
         f"gradient{i}": reference_steps.summed_to(shapes[p["epilogue"][i]["extent"]], own)

@@ -93,6 +93,7 @@ ACTIVATIONS = {
 KINDS = ACTIVATIONS | {
     "add": _analytic(np.add, operand_slope=lambda z, p: 1),
     "scale": _analytic(np.multiply, operand_slope=lambda z, p: z),
+    "square": _analytic(lambda z, _: z * z),
     "snake": _analytic(_snake, operand_slope=lambda z, p: _snake(z, p + 1e-30j).imag * 1e30),
 }
 

@@ -92,9 +92,11 @@ RowLayout::RowLayout(const Problem& p) : vector(p.alignment / p.item_size()) {
 KernelSource RowLayout::source(const Problem& problem) const {
   KernelSource text = source_with_steps("pointwise.cu", problem);
   if (problem.op == Op::kBiasGrad) text.define("BACKWARD");
-  return text.constant("THREADS", kThreads)
+  return text.define("SAVED_TYPE", name(problem.type(kSaved)))
+      .constant("THREADS", kThreads)
       .constant("ROWS_IN_FLIGHT", kRowsInFlight)
       .constant("VECTOR", vector)
+      .constant("READS_DY", problem.has(kY))
       .constant("WRITES_DZ", problem.has(kDz));
 }
 

@@ -1,5 +1,6 @@
 // Steps as a pass of their own, over matrices whose columns are channels. A matrix has one row of
-// each operand that is not full. Constants: THREADS, ROWS_IN_FLIGHT, VECTOR, WRITES_DZ.
+// each operand that is not full. Constants: THREADS, ROWS_IN_FLIGHT, VECTOR, READS_DY, WRITES_DZ,
+// and the type SAVED_TYPE.
 //
 // A thread keeps to one vector of columns. Rows are taken last to first: the end of the tensor is
 // what the previous kernel left in L2, and its start is what the next one reads first.
@@ -105,9 +106,10 @@ template <typename OneStep>
 constexpr bool SUMMED = OneStep::Gradient::EXTENT & (CHANNEL | SAMPLE);
 
 // dz may be `saved`. `partials` gets each block's column sums, for one summed gradient after
-// another.
+// another. Without dy, it is 1 everywhere: the gradient of a last scale is then the values' sum.
 struct Tensors {
-  const Result *dy, *saved;
+  const Result* dy;
+  const SAVED_TYPE* saved;
   Element* dz;
   Real* partials;
   Addresses operands, gradients;
@@ -115,11 +117,12 @@ struct Tensors {
 
 template <int N>
 struct Piece {
-  Raw<N, Result> dy, saved{};
+  Raw<N, Result> dy;
+  Raw<N, SAVED_TYPE> saved{};
   Steps<N> steps;
 
   void read(const Tensors& t, int64 at) {
-    dy.read(t.dy + at);
+    if (READS_DY) dy.read(t.dy + at);
     if (SAVED_AT >= 0) saved.read(t.saved + at);
   }
 
@@ -128,7 +131,7 @@ struct Piece {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       Real of_operands[STEPS] = {};
-      dz[i] = steps.gradient(i, dy[i], saved[i], of_operands);
+      dz[i] = steps.gradient(i, READS_DY ? dy[i] : 1, saved[i], of_operands);
 #pragma unroll
       for (int step = 0; step < STEPS; ++step)
         sums[step][first + i] += terms[step][i] = of_operands[step];
