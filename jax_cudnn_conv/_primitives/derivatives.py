@@ -48,9 +48,9 @@ def _tangent(problem: Problem, dots: Named, known: Mapping[str, Any]) -> Array:
 
 
 def _backward_in_parts(
-    *operands: Array, problem: Problem, names: Names, wanted: Names, fused: bool = False
+    *operands: Array, problem: Problem, names: Names, wanted: Names
 ) -> list[Array]:
-    gradients = parts.backward(problem, wanted, dict(zip(names, operands)), fused=fused)
+    gradients = parts.backward(problem, wanted, dict(zip(names, operands)), fused=False)
     return [gradients[name] for name in wanted]
 
 
@@ -67,7 +67,9 @@ def _backward_on_gpu(
         if results := gpu_backward.one_pass_backward(problem, rounded, bias_dtype, devices=devices):
             gradients = dict(zip(("a", "w", BIAS), results)) | given
             return [gradients[name].astype(_input_type(problem, name)[1]) for name in wanted]
-    return _backward_in_parts(*operands, problem=problem, names=names, wanted=wanted, fused=True)
+    # On several devices dw is summed over them, which the rest must not wait for.
+    found = parts.backward(problem, wanted, named, fused=True, in_order=devices == 1)
+    return [found[name] for name in wanted]
 
 
 def _tangent_in_parts(*operands: Array, problem: Problem, names: Names, **_: Any) -> list[Array]:
