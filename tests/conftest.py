@@ -1,5 +1,6 @@
 import os
 import tempfile
+from contextlib import nullcontext
 
 # Several test processes share one GPU, and none of them touches the user's own cache.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -69,6 +70,13 @@ def backend(request):
             yield request.param
     else:
         yield request.param
+
+
+@pytest.fixture(scope="module")
+def gpu_lowering():
+    """On the GPU if there is one, and with exact products."""
+    with nullcontext() if ON_GPU else stand_in.installed(), jax.default_matmul_precision("highest"):
+        yield
 
 
 @pytest.fixture(scope="module")

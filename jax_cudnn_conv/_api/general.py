@@ -13,14 +13,16 @@ from jax.extend.core.primitives import conv_general_dilated_p
 from jax.typing import DTypeLike
 
 from .._lowering.route import route
-from .._model.geometry import Axis, Geometry, dilated
+from .._model.geometry import Axis, Geometry, Shape, dilated
 from .._model.options import current_options
 from .._model.problem import Op, Problem, unsupported
 from . import arguments as check
 from .call import Layout
 from .fusion import Fusion, run_fused
 from .padding import forward_axes, transposed_axes
+from .shapes import forward_geometry, layouts_of
 from .sharding import OutSharding, check_out_sharding
+from .upsampling import folded, upsampled_shape
 
 # The parameters of lax's primitive, which are in canonical form.
 Params = Mapping[str, Any]
@@ -95,8 +97,12 @@ def run(
     params: Params,
     fusion: Fusion = _NOTHING,
     implementation: str | None = None,
+    repeats: Shape = (),
 ) -> Array:
-    """A weight gradient takes no steps. `rhs` may be the float32 original of 16-bit weights."""
+    """A weight gradient takes no steps. `rhs` may be the float32 original of 16-bit weights.
+
+    `repeats` says how often each pixel of `lhs` is repeated first, on each spatial axis.
+    """
     dtype = jnp.dtype(lhs.dtype)
     fusion = fusion._replace(
         dtype=jnp.dtype(fusion.dtype or params["preferred_element_type"] or dtype)
@@ -107,11 +113,18 @@ def run(
         op: Op, g: Geometry, layouts: tuple[Layout, Layout, Layout], a: Array, b: Array
     ) -> Array:
         problem = Problem(op, g, dtype, precision, implementation, current_options())
-        if b.dtype != dtype and (g.empty or not route(problem.making("w")).ours):
+        if b.dtype != dtype and not repeats and (g.empty or not route(problem.making("w")).ours):
             # The program rounds dw to 16 bits, and so do cuDNN's fast engines.
             b = b.astype(dtype)
         return run_fused(problem, layouts, params["out_sharding"], a, b, fusion)
 
+    if repeats:
+        layouts = layouts_of(params["dimension_numbers"])
+        large = upsampled_shape(lhs.shape, layouts[0], repeats)
+        settings = params["padding"], 1, params["feature_group_count"]
+        g = forward_geometry(layouts, "lhs", large, "rhs", rhs.shape, 1, *settings)
+        g, layouts, rhs = folded(g, layouts, rhs, repeats)
+        return call("dgrad", g, layouts, lhs, rhs)
     if is_weight_gradient(lhs, rhs, params):
         if params["feature_group_count"] > 1:
             return _per_example(lhs, rhs, params, implementation)

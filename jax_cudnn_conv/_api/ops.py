@@ -1,24 +1,21 @@
 """The public convolutions."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from .._model.geometry import Geometry
-from .._model.kinds import AFFINE
-from .._model.options import current_options
-from .._model.problem import Op, Problem
 from . import arguments as check
-from . import step_arguments
 from .arguments import DimensionNumbers, IntOrInts
-from .call import Layout
-from .fusion import Applied, Fusion, run_fused
+from .block import run_block
 from .padding import Padding, transposed_axes
 from .shapes import checked_groups, forward_geometry, layouts_of
-from .sharding import OutSharding, check_out_sharding
-from .step_arguments import ActivationLike, Function
+from .sharding import OutSharding
+from .statistics import mean_and_variance
+from .step_arguments import ActivationLike
+from .upsampling import upsampled_shape
 
 
 def conv(
@@ -30,7 +27,10 @@ def conv(
     scale: ArrayLike | None = None,
     residual: ArrayLike | None = None,
     residual_after_activation: bool = False,
+    input_scale: ArrayLike | None = None,
+    input_shift: ArrayLike | None = None,
     input_activation: ActivationLike = None,
+    upsample: IntOrInts = 1,
     strides: IntOrInts = 1,
     padding: Padding = "SAME",
     dilation: IntOrInts = 1,
@@ -56,7 +56,11 @@ def conv(
         scale: `(K,)`, `(N, K)` or None.
         residual: shaped as the result, or None.
         residual_after_activation: add the residual last, rather than before the activation.
+        input_scale: `(C,)`, `(N, C)` or None. It multiplies x first of all.
+        input_shift: as `input_scale`, and added after it.
         input_activation: as `activation`, but of x. The padding is zero after it.
+        upsample: repeat each pixel of x this often before it is padded; an int, or one per spatial
+            axis. The large x is never made unless there are strides or dilation too.
         strides: an int, or one per spatial axis.
         padding: "SAME", "SAME_LOWER", "VALID", "CAUSAL" (1D), an int, or an int or `(low, high)`
             per spatial axis. It may be uneven or negative.
@@ -78,8 +82,10 @@ def conv(
     x, w = check.array("x", x), check.array("w", w)
     specs = check.dimension_numbers(dimension_numbers, "x", x.shape, "w", w.shape)
     layouts = layouts_of(specs)
-    g = forward_geometry(layouts, "x", x.shape, "w", w.shape, strides, padding, dilation, groups)
-    return _run(
+    repeats = check.per_axis("upsample", upsample, x.ndim - 2)
+    large = upsampled_shape(x.shape, layouts[0], repeats)
+    g = forward_geometry(layouts, "x", large, "w", w.shape, strides, padding, dilation, groups)
+    return run_block(
         "fprop",
         g,
         layouts,
@@ -90,13 +96,45 @@ def conv(
         scale=scale,
         residual=residual,
         residual_after_activation=residual_after_activation,
+        input_scale=input_scale,
+        input_shift=input_shift,
         input_activation=input_activation,
         dtype=dtype,
         preferred_element_type=preferred_element_type,
         precision=precision,
         out_sharding=out_sharding,
         implementation=implementation,
+        repeats=repeats if max(repeats, default=1) > 1 else (),
     )
+
+
+def conv_moments(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    per_sample: bool = False,
+    **keywords: Any,
+) -> tuple[Array, Array, Array]:
+    """`conv(x, w, bias, **keywords)`, with the mean and variance that a norm of it needs.
+
+    Give the norm's scale and shift to the next convolution, as `input_scale` and `input_shift`.
+
+    Args:
+        per_sample: take them over each sample's positions, rather than the whole batch's.
+
+    Returns:
+        The result y, and its mean and variance: `(K,)`, or `(N, K)` if `per_sample`. They are
+        float32 for 16-bit y, and the variance is the mean of `(y - mean) ** 2`.
+    """
+    check.flag("per_sample", per_sample)
+    y = conv(x, w, bias, **keywords)
+    if not jnp.issubdtype(y.dtype, jnp.floating):
+        raise TypeError(f"conv_moments needs a real floating-point result, got {y.dtype.name}")
+    given = keywords.get("dimension_numbers")
+    layout = layouts_of(check.dimension_numbers(given, "x", jnp.shape(x), "w", jnp.shape(w)))[2]
+    implementation = check.implementation(keywords.get("implementation"))
+    return y, *mean_and_variance(y, layout, per_sample, implementation)
 
 
 def conv_bias_sigmoid(
@@ -139,6 +177,8 @@ def conv_transpose(
     scale: ArrayLike | None = None,
     residual: ArrayLike | None = None,
     residual_after_activation: bool = False,
+    input_scale: ArrayLike | None = None,
+    input_shift: ArrayLike | None = None,
     input_activation: ActivationLike = None,
     strides: IntOrInts = 1,
     padding: Padding = "SAME",
@@ -155,7 +195,7 @@ def conv_transpose(
 ) -> Array:
     """`activation(lax.conv_transpose(x, w, ...) + bias)`, run as a dgrad with no inserted zeros.
 
-    The arguments are those of `conv`, except:
+    The arguments are those of `conv`, without `upsample`, except:
 
     Args:
         w: `(*window, C // groups, K)`, or `(*window, K // groups, C)` with `transpose_kernel`.
@@ -186,7 +226,7 @@ def conv_transpose(
         use_consistent_padding,
     )
     g = Geometry(batch, narrow * groups if transpose_kernel else wide, inputs, axes, groups)
-    return _run(
+    return run_block(
         "dgrad",
         g,
         layouts,
@@ -197,6 +237,8 @@ def conv_transpose(
         scale=scale,
         residual=residual,
         residual_after_activation=residual_after_activation,
+        input_scale=input_scale,
+        input_shift=input_shift,
         input_activation=input_activation,
         dtype=dtype,
         preferred_element_type=preferred_element_type,
@@ -204,67 +246,3 @@ def conv_transpose(
         out_sharding=out_sharding,
         implementation=implementation,
     )
-
-
-def _run(
-    op: Op,
-    geometry: Geometry,
-    layouts: tuple[Layout, Layout, Layout],
-    x: Array,
-    w: Array,
-    *,
-    bias: ArrayLike | None,
-    activation: ActivationLike,
-    scale: ArrayLike | None,
-    residual: ArrayLike | None,
-    residual_after_activation: bool,
-    input_activation: ActivationLike,
-    dtype: DTypeLike | None,
-    preferred_element_type: DTypeLike | None,
-    precision: lax.PrecisionLike,
-    out_sharding: OutSharding,
-    implementation: str | None,
-) -> Array:
-    data = jnp.result_type(x, w) if dtype is None else check.floating_dtype("dtype", dtype)
-    settings = check.precision(precision), check.implementation(implementation), current_options()
-    problem = Problem(op, geometry, data, *settings)
-    layout, shape = layouts[2], layouts[2].shape(problem.result_shape[1:])
-
-    before = step_arguments.activation("input_activation", input_activation, layouts[0], x.shape)
-    after: list[Function] = [
-        Applied(kind, operand=step_arguments.by_channel(name, value, layout, shape))
-        for kind, name, value in (("scale", "scale", scale), ("add", "bias", bias))
-        if value is not None
-    ]
-    nonlinear = step_arguments.activation("activation", activation, layout, shape)
-    skip: list[Function] = []
-    if residual is not None:
-        skip.append(Applied("add", operand=step_arguments.residual(residual, shape)))
-    late = check.flag("residual_after_activation", residual_after_activation)
-    after += nonlinear + skip if late else skip + nonlinear
-
-    operands = [s.operand for s in after if isinstance(s, Applied) and s.operand is not None]
-    promoted = jnp.result_type(data, *operands) if dtype is None else data
-    result_dtype = check.result_dtype(preferred_element_type, data, promoted)
-    if dtype is not None and any(map(jnp.iscomplexobj, (x, w, *operands))):
-        raise TypeError(f"dtype={data.name} would drop the imaginary part of a complex argument")
-
-    prologue = [step for step in _fusable(before, data) if step.operand is None]
-    for function in before[len(prologue) :]:
-        x = function(x)
-    fused = _fusable(after, result_dtype)
-    fusion = Fusion(prologue, fused, result_dtype)
-    y = run_fused(problem, layouts, check_out_sharding(out_sharding), x, w, fusion)
-    for function in after[len(fused) :]:
-        y = function(y)
-    return y
-
-
-def _fusable(functions: Sequence[Function], dtype: jnp.dtype) -> list[Applied]:
-    """As many of the first as a kernel can take."""
-    real, steps = jnp.issubdtype(dtype, jnp.floating), []
-    for function in functions:
-        if not (isinstance(function, Applied) and (real or function.kind in AFFINE)):
-            break
-        steps.append(function)
-    return steps

@@ -42,8 +42,9 @@ def by_channel(name: str, value: Any, layout: Layout, shape: Shape) -> Array:
             return layout.leave(jnp.reshape(array, sizes), 1)
         if array.shape == layout.shape(sizes):
             return array
+    side = "input" if name.startswith("input_") else "output"
     raise ValueError(
-        f"{name} must have shape ({channels},), one for each output channel, or "
+        f"{name} must have shape ({channels},), one for each {side} channel, or "
         f"({batch}, {channels}), one for each sample too, got {array.shape}"
     )
 

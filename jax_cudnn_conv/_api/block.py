@@ -1,0 +1,102 @@
+"""Turns the public convolutions' arguments into steps, and fuses as many of them as it can."""
+
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from .._model.geometry import Geometry, Shape
+from .._model.kinds import AFFINE
+from .._model.options import current_options
+from .._model.problem import Op, Problem
+from . import arguments as check
+from . import statistics, step_arguments, upsampling
+from .call import Layout
+from .fusion import Applied, Fusion, run_fused
+from .sharding import OutSharding, check_out_sharding
+from .step_arguments import ActivationLike, Function
+
+
+def run_block(
+    op: Op,
+    geometry: Geometry,
+    layouts: tuple[Layout, Layout, Layout],
+    x: Array,
+    w: Array,
+    *,
+    bias: ArrayLike | None,
+    activation: ActivationLike,
+    scale: ArrayLike | None,
+    residual: ArrayLike | None,
+    residual_after_activation: bool,
+    input_scale: ArrayLike | None,
+    input_shift: ArrayLike | None,
+    input_activation: ActivationLike,
+    dtype: DTypeLike | None,
+    preferred_element_type: DTypeLike | None,
+    precision: lax.PrecisionLike,
+    out_sharding: OutSharding,
+    implementation: str | None,
+    repeats: Shape = (),
+) -> Array:
+    """`geometry` is that of x with its pixels repeated this often on each spatial axis."""
+    data = jnp.result_type(x, w) if dtype is None else check.floating_dtype("dtype", dtype)
+    settings = check.precision(precision), check.implementation(implementation), current_options()
+    problem = Problem(op, geometry, data, *settings)
+    layout, shape = layouts[2], layouts[2].shape(problem.result_shape[1:])
+
+    affine = _affine({"input_scale": input_scale, "input_shift": input_shift}, layouts[0], x.shape)
+    before = step_arguments.activation("input_activation", input_activation, layouts[0], x.shape)
+    after: list[Function] = [*_affine({"scale": scale, "bias": bias}, layout, shape)]
+    nonlinear = step_arguments.activation("activation", activation, layout, shape)
+    skip: list[Function] = []
+    if residual is not None:
+        skip.append(Applied("add", operand=step_arguments.residual(residual, shape)))
+    late = check.flag("residual_after_activation", residual_after_activation)
+    after += nonlinear + skip if late else skip + nonlinear
+
+    operands = [s.operand for s in after if isinstance(s, Applied) and s.operand is not None]
+    promoted = jnp.result_type(data, *operands) if dtype is None else data
+    result_dtype = check.result_dtype(preferred_element_type, data, promoted)
+    if dtype is not None and any(map(jnp.iscomplexobj, (x, w, *operands))):
+        raise TypeError(f"dtype={data.name} would drop the imaginary part of a complex argument")
+
+    if affine:
+        fusable = _fusable(before, x.dtype)
+        x = statistics.normalised(x, layouts[0], [*affine, *fusable], problem.implementation)
+        before = before[len(fusable) :]
+    prologue = [step for step in _fusable(before, data) if step.operand is None]
+    for function in before[len(prologue) :]:
+        x = function(x)
+    strides, dilation = zip(*((axis.stride, axis.dilation) for axis in geometry.axes))
+    if repeats and upsampling.can_fold(strides, dilation) and not problem.lax_reason:
+        geometry, layouts, w = upsampling.folded(geometry, layouts, w, repeats)
+        problem = problem.but(op="dgrad", geometry=geometry)
+    else:
+        x = upsampling.repeated(x, layouts[0], repeats)
+    fused = _fusable(after, result_dtype)
+    fusion = Fusion(prologue, fused, result_dtype)
+    y = run_fused(problem, layouts, check_out_sharding(out_sharding), x, w, fusion)
+    for function in after[len(fused) :]:
+        y = function(y)
+    return y
+
+
+def _affine(given: Mapping[str, ArrayLike | None], layout: Layout, shape: Shape) -> list[Applied]:
+    """`given` holds a scale and then a shift."""
+    return [
+        Applied(kind, operand=step_arguments.by_channel(name, value, layout, shape))
+        for kind, (name, value) in zip(("scale", "add"), given.items())
+        if value is not None
+    ]
+
+
+def _fusable(functions: Sequence[Function], dtype: jnp.dtype) -> list[Applied]:
+    """As many of the first as a kernel can take."""
+    real, steps = jnp.issubdtype(dtype, jnp.floating), []
+    for function in functions:
+        if not (isinstance(function, Applied) and (real or function.kind in AFFINE)):
+            break
+        steps.append(function)
+    return steps

@@ -1,0 +1,121 @@
+"""The arguments for blocks written by hand: a norm's two halves, and upsampling."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jax_cudnn_conv as jcc
+
+from ..support.cases import assert_trees_close, normal
+from ..support.norms import block_inputs, with_gradients
+
+pytestmark = pytest.mark.usefixtures("backend", "exact")
+
+X, W, SCALE, SHIFT = block_inputs((3, 4, 5, 4))
+LAST, FIRST = ("NHWC", "HWIO", "NHWC"), ("NCHW", "HWIO", "NCHW")
+
+
+@pytest.fixture
+def exact():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def assert_same(ours, theirs, *args):
+    assert_trees_close(*(jax.jit(with_gradients(fn))(*args) for fn in (ours, theirs)))
+
+
+@pytest.mark.parametrize(
+    ("per_sample", "activation", "implementation"),
+    [(False, jax.nn.relu, None), (True, jax.nn.silu, None), (True, jnp.sin, "xla")],
+)
+def test_a_norm_in_two_halves(per_sample, activation, implementation):
+    scale = jnp.outer(SHIFT[:3], SCALE) if per_sample else SCALE
+    axes = (1, 2) if per_sample else (0, 1, 2)
+
+    def ours(x, w, scale, shift):
+        y, mean, variance = jcc.conv_moments(
+            x.transpose(0, 3, 1, 2),
+            w,
+            per_sample=per_sample,
+            input_scale=scale,
+            input_shift=shift,
+            input_activation=activation,
+            dimension_numbers=FIRST,
+            implementation=implementation,
+        )
+        return y.transpose(0, 2, 3, 1), mean, variance
+
+    def theirs(x, w, scale, shift):
+        x = activation(x * scale.reshape(-1, 1, 1, 4) + shift)
+        y = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=LAST)
+        return y, y.mean(axes), y.var(axes)
+
+    assert_same(ours, theirs, X, W, scale, SHIFT)
+
+
+def test_the_variance_survives_a_large_mean():
+    y, mean, variance = jcc.conv_moments(X, W, 1000 + SHIFT)
+    with jax.enable_x64():
+        exact = y.astype(jnp.float64)
+        assert_trees_close((mean, variance), (exact.mean((0, 1, 2)), exact.var((0, 1, 2))))
+
+
+def test_moments_of_16_bit_data_are_float32():
+    results = jax.eval_shape(lambda: jcc.conv_moments(X, W, dtype="bfloat16", input_shift=SHIFT))
+    assert [result.dtype.name for result in results] == ["bfloat16", "float32", "float32"]
+
+
+def test_a_transposed_convolution_takes_the_input_steps():
+    assert_same(
+        lambda x, a: jcc.conv_transpose(x, W, strides=2, input_scale=a),
+        lambda x, a: lax.conv_transpose(x * a, W, (2, 2), "SAME"),
+        X,
+        SCALE,
+    )
+
+
+@pytest.mark.parametrize(
+    ("upsample", "window", "padding", "strides", "groups"),
+    [
+        ((2, 2), (3, 3), "SAME", 1, 1),
+        ((3, 1), (2, 4), ((4, -1), (0, 2)), 1, 2),
+        ((2, 3), (1, 1), "VALID", 1, 4),
+        ((2, 2), (3, 3), "SAME", 2, 1),
+    ],
+)
+def test_upsampling(upsample, window, padding, strides, groups):
+    def ours(x, w, bias):
+        keywords = {"padding": padding, "strides": strides, "groups": groups}
+        return jcc.conv(x, w, bias, upsample=upsample, input_activation="sigmoid", **keywords)
+
+    def theirs(x, w, bias):
+        large = jax.nn.sigmoid(x).repeat(upsample[0], 1).repeat(upsample[1], 2)
+        return bias + lax.conv_general_dilated(
+            large, w, (strides,) * 2, padding, dimension_numbers=LAST, feature_group_count=groups
+        )
+
+    assert_same(ours, theirs, X, normal(1, *window, 4 // groups, 4), SHIFT)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        (
+            {"input_scale": SCALE[:3]},
+            ValueError,
+            "input_scale must have shape (4,), one for each in",
+        ),
+        ({"input_shift": 1j * SHIFT}, TypeError, "must be real, since x is float32"),
+        ({"upsample": 0}, ValueError, "upsample"),
+        ({"upsample": (2, 2, 2)}, ValueError, "upsample"),
+        ({"per_sample": "yes"}, TypeError, "per_sample"),
+        ({"bias": 1j * SHIFT}, TypeError, "needs a real floating-point result"),
+    ],
+)
+def test_bad_arguments(keywords, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        jcc.conv_moments(X, W, **keywords)

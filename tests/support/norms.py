@@ -1,0 +1,76 @@
+"""Blocks with norms, and what `accelerate` makes of them."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jax_cudnn_conv as jcc
+
+from .cases import normal
+
+
+def conv(x, w):
+    spatial = "012"[: x.ndim - 2]
+    numbers = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+    ones = (1,) * len(spatial)
+    return lax.conv_general_dilated(x, w.astype(x.dtype), ones, "SAME", dimension_numbers=numbers)
+
+
+def normalised(x, axes, centred=False, axis_name=None):
+    """In float32 or wider. `centred` takes the variance as the mean of (x - mean) ** 2."""
+    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+    def mean_of(value):
+        own = value.mean(axes, keepdims=True)
+        return lax.pmean(own, axis_name) if axis_name else own
+
+    mean = mean_of(x)
+    variance = mean_of((x - mean) ** 2) if centred else jnp.maximum(mean_of(x * x) - mean**2, 0)
+    return (x - mean) * lax.rsqrt(variance + 1e-5)
+
+
+def block(x, w, scale, shift, *, groups=None, activation=jax.nn.silu, **keywords):
+    """A batch norm, or with `groups` a group norm, after a convolution."""
+    y = conv(x, w)
+    if groups:
+        split = y.reshape(*y.shape[:-1], groups, -1)
+        z = normalised(split, (*range(1, y.ndim - 1), -1), **keywords).reshape(y.shape)
+    else:
+        z = normalised(y, tuple(range(y.ndim - 1)), **keywords)
+    return activation((z * scale + shift).astype(x.dtype))
+
+
+def block_inputs(shape=(4, 4, 6, 8), dtype="float32"):
+    channels = shape[-1]
+    w = normal(1, *[3] * (len(shape) - 2), channels, channels, scale=0.2)
+    return (
+        normal(0, *shape, dtype=dtype),
+        w,
+        1 + normal(2, channels, scale=0.2),
+        normal(3, channels),
+    )
+
+
+def with_gradients(fn):
+    def results(*args):
+        y, pullback = jax.vjp(fn, *args)
+        return y, pullback(jax.tree.map(lambda y: normal(4, *y.shape).astype(y.dtype), y))
+
+    return results
+
+
+def equations(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def passes(fn, *args):
+    """Each list of steps that stands alone, within "sum(...)" if it is summed."""
+    forms = {"jax_cudnn_conv_steps": "{}", "jax_cudnn_conv_totals": "sum({})"}
+    return ", ".join(
+        forms[eqn.primitive.name].format(" ".join(step.kind for step in eqn.params["steps"]))
+        for eqn in equations(jax.make_jaxpr(jcc.accelerate(fn))(*args).jaxpr)
+        if eqn.primitive.name in forms
+    )
