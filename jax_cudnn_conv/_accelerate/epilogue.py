@@ -15,7 +15,7 @@ from .._model.steps import MAX_STEPS, Derivative, Step, operand_name
 from . import views
 from .activations import activation_after
 from .dataflow import REACH, Dataflow
-from .equations import CAST, dtype_of, is_view, shape_of
+from .equations import CAST, dtype_of, is_placed_alike, is_view, shape_of
 from .layer import FoundStep, Layer
 from .sources import Source, is_widening, operand_source, source_of
 from .views import View
@@ -67,17 +67,13 @@ def _chain(flow: Dataflow, layer: Layer) -> list[_Link]:
         # A layer that mixes a primal's convolution with a tangent could not be transposed.
         if flow.is_tangent(link.result) != flow.is_tangent(value):
             break
-        if link.step and not _is_placed_alike(link.result, value):
+        if link.step and not is_placed_alike(link.result, value):
             break
         if link.step and sum(bool(earlier.step) for earlier in links) == MAX_STEPS:
             break
         links.append(link)
         value = link.result
     return links
-
-
-def _is_placed_alike(a: Any, b: Any) -> bool:
-    return a.aval.update(dtype=b.aval.dtype, weak_type=b.aval.weak_type) == b.aval
 
 
 def _activation(flow: Dataflow, layer: Layer, value: Var, view: View | None) -> _Link | None:

@@ -44,6 +44,11 @@ def has_static_shape(atom: Any) -> bool:
     return not any(map(jax.export.is_symbolic_dim, shape_of(atom)))
 
 
+def is_placed_alike(a: Any, b: Any) -> bool:
+    """Whether their types differ in no more than the dtype."""
+    return a.aval.update(dtype=b.aval.dtype, weak_type=b.aval.weak_type) == b.aval
+
+
 def is_broadcast(eqn: JaxprEqn) -> bool:
     """One that permutes axes does not count: JAX's own derivative of it does not permute them."""
     if eqn.primitive.name != "broadcast_in_dim":

@@ -83,7 +83,7 @@ def _inlined(call: JaxprEqn, staging: bool) -> Iterator[JaxprEqn]:
 
 
 def close_jits(
-    spans: Sequence[Span], changes: Mapping[int, JaxprEqn | None], results: Sequence[Any]
+    spans: Sequence[Span], changes: Mapping[int, Sequence[JaxprEqn]], results: Sequence[Any]
 ) -> list[JaxprEqn]:
     """The equations after `changes`, which go by position among those of all the spans.
 
@@ -94,18 +94,18 @@ def close_jits(
     opened_eqns = [eqn for span in spans for eqn in span.eqns]
     # A jit may be given one of these without reading it.
     gone = {var for position in changes for var in opened_eqns[position].outvars}
-    gone -= {var for eqn in changes.values() if eqn for var in eqn.outvars}
+    gone -= {var for eqns in changes.values() for eqn in eqns for var in eqn.outvars}
     end = len(opened_eqns)
     for original, eqns in reversed(spans):
         positions = range(end - len(eqns), end)
         end = positions.start
         inside = {var for eqn in eqns for var in eqn.outvars} - set(original.outvars)
-        current: list[JaxprEqn | None] = [original]
+        current = [original]
         lacks_input = any(isinstance(atom, Var) and atom in gone for atom in original.invars)
         if inside & needed or lacks_input or any(position in changes for position in positions):
-            current = [changes.get(position, eqn) for position, eqn in zip(positions, eqns)]
+            current = [new for at, eqn in zip(positions, eqns) for new in changes.get(at, [eqn])]
         for eqn in reversed(current):
-            if eqn and (needed.intersection(eqn.outvars) or not _only_prepares(eqn)):
+            if needed.intersection(eqn.outvars) or not _only_prepares(eqn):
                 kept.append(eqn)
                 needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
     return kept[::-1]

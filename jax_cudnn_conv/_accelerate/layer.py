@@ -21,7 +21,29 @@ class FoundStep(NamedTuple):
     kind: str
     constant: float = 0.0
     operand: Source | float | None = None
-    negated: bool = False  # The operand is subtracted.
+    undone: bool = False  # The operand is subtracted, or divided by.
+
+    def is_same(self, other: "FoundStep") -> bool:
+        if isinstance(self.operand, Source) and isinstance(other.operand, Source):
+            rest = self._replace(operand=None) == other._replace(operand=None)
+            return rest and self.operand.is_same(other.operand)
+        return self == other
+
+    def applied(
+        self, operands: Iterator[Array], shape: Shape, dtype: jnp.dtype, *, wide: bool
+    ) -> Applied:
+        """To a value of this shape and dtype. A source's array is the next of `operands`."""
+        if self.operand is None:
+            return Applied(self.kind, self.constant)
+        if isinstance(self.operand, Source):
+            operand = jnp.asarray(next(operands))
+            operand = views.arrange(widen(operand) if wide else operand, self.operand.view, shape)
+        else:
+            operand = jnp.full((1,) * len(shape), self.operand, sum_dtype(dtype))
+        if self.undone:
+            operand = -operand if self.kind == "add" else 1 / operand
+        rounded = isinstance(self.operand, Source) and self.operand.rounded
+        return Applied(self.kind, operand=operand, rounded=rounded)
 
 
 @dataclass
@@ -33,6 +55,8 @@ class Layer:
     shape: Shape  # Of the convolution's own result.
     result: Var
     positions: list[int]  # Of the equations that the layer replaces.
+    dtype: jnp.dtype  # In which it multiplies.
+    upsampling: Shape = ()  # Of `lhs`, on each spatial axis.
     rhs_views: Sequence[JaxprEqn] = ()  # To apply to `rhs`.
     before: Sequence[FoundStep] = ()
     after: Sequence[FoundStep] = ()
@@ -44,11 +68,9 @@ class Layer:
         (lhs, rhs), (result,) = eqn.invars, eqn.outvars
         source = Source(lhs, views.whole(shape_of(lhs)))
         params = dict(eqn.params)
-        return cls(params, source, shape_of(lhs), rhs, shape_of(result), result, [position])
-
-    @property
-    def dtype(self) -> jnp.dtype:
-        return dtype_of(self.lhs.atom)
+        return cls(
+            params, source, shape_of(lhs), rhs, shape_of(result), result, [position], dtype_of(lhs)
+        )
 
     @property
     def inputs(self) -> list[Any]:
@@ -63,21 +85,16 @@ class Layer:
         rest = iter(operands)
         before, after = ([self._applied(s, rest) for s in v] for v in (self.before, self.after))
         fusion = Fusion(before, after, dtype_of(self.result))
-        result = general.run(lhs, rhs, self.params, fusion, implementation)
+        result = general.run(
+            lhs.astype(self.dtype), rhs, self.params, fusion, implementation, self.upsampling
+        )
         for view in self.views:
             result = bind(view, result)
         return result
 
     def _applied(self, step: FoundStep, operands: Iterator[Array]) -> Applied:
-        if step.operand is None:
-            return Applied(step.kind, step.constant)
-        if isinstance(step.operand, Source):
-            operand, view = jnp.asarray(next(operands)), step.operand.view
-            features = self.params["dimension_numbers"].out_spec[1]
-            if views.covered(view, features) < self.shape[features]:
-                operand = widen(operand)  # Its gradient is summed further, over the features.
-            operand = views.arrange(operand, view, self.shape)
-        else:
-            operand = jnp.full((1,) * len(self.shape), step.operand, sum_dtype(self.dtype))
-        rounded = isinstance(step.operand, Source) and step.operand.rounded
-        return Applied(step.kind, operand=-operand if step.negated else operand, rounded=rounded)
+        features = self.params["dimension_numbers"].out_spec[1]
+        view = step.operand.view if isinstance(step.operand, Source) else ()
+        # The gradient of one that features share is summed further, over them.
+        shared = views.covered(view, features) < self.shape[features]
+        return step.applied(operands, self.shape, self.dtype, wide=shared)

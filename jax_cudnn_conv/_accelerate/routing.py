@@ -29,11 +29,14 @@ from .equations import (
     opened,
     shape_of,
 )
+from .frames import frames_of
 from .inlining import Span, can_open, close_jits, open_jits
 from .layer import Layer
+from .norms import replace_norms
 from .notes import noted
 from .objects import with_params, with_routed_methods
-from .prologue import take_float32_weights, take_input_activation, take_pad
+from .pools import replace_pools
+from .prologue import take_float32_weights, take_input_activation, take_pad, take_upsampling
 from .rules import Rules, bind_with_rules
 from .templates import known_rule_sources
 
@@ -50,22 +53,25 @@ def substitute(implementation: str | None, jaxpr: Any, tangents: int = 0) -> Any
         spans = open_jits(jaxpr, is_staging())
     eqns = [eqn for span in spans for eqn in span.eqns]
     flow = Dataflow(eqns, jaxpr.outvars, jaxpr.invars[len(jaxpr.invars) - tangents :])
-    changes: dict[int, JaxprEqn | None] = {}
+    changes: dict[int, list[JaxprEqn]] = {}
     for position, eqn in enumerate(eqns):
         if eqn.primitive is not conv_general_dilated_p:
             if _may_convolve(eqn):
-                changes[position] = defer(eqn, partial(_run_nested, eqn, implementation))
+                changes[position] = [defer(eqn, partial(_run_nested, eqn, implementation))]
         elif not (reason := _reason_for_lax(eqn)):
             layer = _match_layer(flow, position)
             run = noted(partial(_run_layer, layer, implementation), flow, layer)
-            changes |= dict.fromkeys(layer.positions)
-            changes[max(layer.positions)] = defer(
-                eqn, run, invars=layer.inputs, outvars=[layer.result]
-            )
+            changes |= {at: [] for at in layer.positions}
+            changes[max(layer.positions)] = [
+                defer(eqn, run, invars=layer.inputs, outvars=[layer.result])
+            ]
         elif implementation == "cudnn":
             raise ValueError(
                 f'implementation="cudnn" cannot run this: {reason}. Pass None to run it in lax.'
             )
+    if implementation != "xla":
+        frames = frames_of(flow)
+        changes |= replace_norms(flow, frames) | replace_pools(flow, frames)
     return jaxpr.replace(eqns=close_jits(spans, changes, jaxpr.outvars))
 
 
@@ -88,7 +94,8 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
     empty = any(0 in shape_of(atom) for atom in (lhs, rhs, layer.result))
     if not (empty or general.is_weight_gradient(lhs.aval, rhs.aval, eqn.params)):
         take_pad(flow, layer)
-        take_input_activation(flow, layer)
+        if take_upsampling(flow, layer):
+            take_input_activation(flow, layer)
         take_float32_weights(flow, layer)
         flow.claimed.update(layer.positions)
         take_epilogue(flow, layer)

@@ -1,6 +1,6 @@
 """Follows the axes of a convolution's array through reshapes, transposes and broadcasts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, groupby
 from math import prod
 from typing import NamedTuple
@@ -63,6 +63,17 @@ def backward(view: View, eqn: JaxprEqn) -> View | None:
     return None if permuted is None else tuple(permuted[i] for i in np.argsort(order))
 
 
+def before_repeats(view: View, repeats: Mapping[int, int]) -> View | None:
+    """Of an array whose elements were each repeated along these axes."""
+    earlier = list(view)
+    for axis, count in repeats.items():
+        split = _reshaped([view[axis]], (prod(part.size for part in view[axis]) // count, count))
+        if split is None:
+            return None
+        earlier[axis] = split[0]
+    return tuple(earlier)
+
+
 def _order(eqn: JaxprEqn) -> Sequence[int]:
     """Each view equation is this transpose and then a reshape."""
     order = None
@@ -114,3 +125,11 @@ def arrange(array: Array, view: View, shape: Shape) -> Array:
     if dense != sparse:
         ordered = jnp.broadcast_to(ordered.reshape(sparse), dense)
     return ordered.reshape(final)
+
+
+def restore(array: Array, view: View) -> Array:
+    """Undoes `arrange`, for a view that has all the parts of an axis or none."""
+    parts = list(chain(*view))
+    order = sorted(range(len(parts)), key=lambda i: (parts[i].axis, -parts[i].step))
+    ordered = array.reshape([parts[i].size for i in order]).transpose(np.argsort(order))
+    return ordered.reshape([prod(part.size for part in own) for own in view])

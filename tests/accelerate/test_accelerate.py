@@ -118,7 +118,7 @@ PADS = {
     "ones": (lambda x: jnp.pad(x, ((0, 0), (2, 0), (1, 1), (0, 0)), constant_values=1), False),
     "batch": (lambda x: jnp.pad(x, ((1, 0), (1, 1), (1, 1), (0, 0))), False),
     "crop": (lambda x: lax.pad(x, 0.0, [(0, 0, 0), (-1, 0, 0), (0, 0, 0), (0, 0, 0)]), False),
-    "interior": (lambda x: lax.pad(x, 0.0, [(0, 0, 0), (0, 0, 1), (0, 0, 0), (0, 0, 0)]), False),
+    "interior": (lambda x: lax.pad(x, 0.0, [(0, 0, 0), (0, 0, 1), (0, 0, 0), (0, 0, 0)]), True),
     "then_mixed": (
         lambda x: jnp.pad(x, ((0, 0), (1, 0), (0, 0), (0, 0))).reshape(4, 6, 8, 8),
         False,

@@ -6,11 +6,13 @@ import jax
 import numpy as np
 import pytest
 
+import jax_cudnn_conv as jcc
 from jax_cudnn_conv._runtime import native
 
-from ..support import calls, emulator, reference, reference_steps
+from ..support import calls, emulator, norms, reference, reference_steps
 from ..support.blocks import Block
 from ..support.cases import DTYPES, assert_close, normal
+from ..support.platforms import cuda_text, problems_in
 
 HALF = {"dtype": "bfloat16"}
 # Depthwise layers reach the call in their own shape, however odd.
@@ -68,7 +70,7 @@ def test_the_direct_convolution(name):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
-@pytest.mark.parametrize("activation", sorted(reference_steps.KINDS.keys() - {"add", "scale"}))
+@pytest.mark.parametrize("activation", sorted([*reference_steps.ACTIVATIONS, "snake"]))
 def test_each_functor(activation, dtype):
     case = Block((2, 40, 8), (1,), 8, activation=activation, bias="sample", dtype=dtype)
     forward, backward = problems_of(case, "fprop", "bias_grad")[:2]
@@ -78,6 +80,31 @@ def test_each_functor(activation, dtype):
         inputs["saved"][:] = reference_steps.activate(activation, np.float64(inputs["saved"]))
     calls.assert_solves(backward, inputs, emulator.run_pullback(backward, inputs))
     for text in (forward, backward):
+        assert native().compile(native().pass_kernel(text, 1)["source"], 80).startswith(b"\x7fELF")
+
+
+def gated_norm(x, w, scale, shift, by_sample, result):
+    y = norms.conv(x, w)
+    z = norms.normalised(y, (1, 2) if by_sample else (0, 1, 2), centred=by_sample) * scale + shift
+    z = jax.nn.silu(z).astype(result)
+    return z * z.mean((1, 2), keepdims=True) if by_sample else z
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "result", "by_sample"),
+    [
+        ((3, 5, 7, 7), "bfloat16", "float32", False),
+        ((2, 4, 9, 24), "float16", "float16", True),
+    ],
+)
+def test_the_sums_of_a_norm(shape, dtype, result, by_sample):
+    fn = jcc.accelerate(lambda *args: gated_norm(*args, by_sample, result))
+    lowered = cuda_text(norms.with_gradients(fn), *norms.block_inputs(shape, dtype))
+    texts = {text for text in problems_in(lowered) if json.loads(text)["op"] == "bias_grad"}
+    assert {"y" in calls.buffers(text)[0] for text in texts} == {False, True}
+    for text in sorted(texts):
+        inputs = calls.random_inputs(text)
+        calls.assert_solves(text, inputs, emulator.run_pullback(text, inputs))
         assert native().compile(native().pass_kernel(text, 1)["source"], 80).startswith(b"\x7fELF")
 
 

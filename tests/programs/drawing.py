@@ -74,7 +74,7 @@ def program(seed, narrow, smooth):
 
 
 def sequence(draw, h, scope, length):
-    parts = [layer, view, arithmetic, activation] * 2 + [convolution, cast, reduction]
+    parts = [layer, view, arithmetic, activation] * 2 + [convolution, cast, reduction, norm]
     parts += [nested] * 3 * (draw.depth < MAX_DEPTH)
     for _ in range(length):
         scope = scope._replace(earlier=(*scope.earlier, h))
@@ -85,11 +85,34 @@ def sequence(draw, h, scope, length):
 def layer(draw, h, scope):
     """Parts drawn freely seldom line up as a long list of steps."""
     h = convolution(draw, activation(draw, h, scope) if draw.chance(0.3) else h, scope)
+    if draw.chance(0.4):
+        h = norm(draw, draw.one_of(view, affine, cast)(draw, h, scope), scope)
     for _ in range(draw.one_of(2, 3, 5)):
         h = draw.one_of(
             view, view, affine, affine, affine, arithmetic, activation, activation, cast
         )(draw, h, scope)
-    return h
+    return norm(draw, h, scope) if draw.chance(0.15) else h
+
+
+def norm(draw, h, scope):
+    """Or a gate. Most are over the axes that are spatial after a convolution."""
+    h = cast(draw, h, scope).reshape(draw.one_of(h.shape, CUBE, CUBE, (4, 4, 4, 2, 2)))
+    usual = [(0, 1, 2), (1, 2), (1, 2, -1), (0, 2, 3)] * (h.ndim > 3)
+    axes = draw.one_of(*usual * 2, None, -1, (0, 1))
+    axes = sorted({axis % h.ndim for axis in axes}) if isinstance(axes, tuple) else axes
+    mean = partial(jnp.mean, axis=axes, keepdims=True)
+    centred = h - mean(h)
+    spread = draw.one_of(
+        lambda: mean(h * h),
+        lambda: mean(centred**2),
+        lambda: mean(centred * (h - mean(h))),
+        lambda: jnp.var(h, axes, keepdims=True),
+        lambda: jax.nn.sigmoid(mean(h)),
+    )()
+    spread = lax.stop_gradient(spread) if draw.chance(0.1) else spread
+    top = draw.one_of(centred, centred, h)
+    result = draw.one_of(top * lax.rsqrt(spread + 1), top / jnp.sqrt(spread + 1))
+    return result + centred if draw.chance(0.1) else result
 
 
 def affine(draw, h, scope):
@@ -112,8 +135,16 @@ def convolution(draw, h, scope):
         widths = [(0, 0), draw.one_of((1, 1), (2, 0)), (1, 1), (0, 0)]
         return conv(jnp.pad(h, widths, constant_values=draw.one_of(0, 0, 1)), w, "VALID")
 
+    def halved():
+        window = draw.one_of(2, 3)
+        pool = lax.reduce_window(h, -jnp.inf, lax.max, (1, window, window, 1), (1, 2, 2, 1), "SAME")
+        # The choice of a maximum is a kink.
+        return h[:, 1:3, :2] if draw.smooth else pool
+
     return draw.one_of(
         lambda: conv(h, w),
+        lambda: conv(jax.image.resize(halved(), CUBE, "nearest"), w),
+        lambda: conv(halved().repeat(2, 1).repeat(2, 2), w),
         lambda: conv(h, w, preferred_element_type=draw.one_of(None, jnp.float32)),
         lambda: conv(h, w, layout="NCHW"),
         lambda: conv(h, 2 * w[:, :, :1], feature_group_count=4),

@@ -1,0 +1,125 @@
+"""Reads a gather as repeats, and a scatter into zeros as a pad, by working out their indices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from .dataflow import REACH, Dataflow
+from .equations import CAST, dtype_of, has_static_shape, shape_of
+
+
+def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+    sizes = dict(zip(broadcast_dimensions, x.shape))
+    ordered = x.transpose(np.argsort(broadcast_dimensions).astype(int))
+    return np.broadcast_to(ordered.reshape([sizes.get(i, 1) for i in range(len(shape))]), shape)
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands, **_: function(*operands)
+
+
+# The result is then cast to its dtype, which truncates a quotient of integers as lax does.
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    "iota": lambda *, shape, dimension, **_: np.indices(shape)[dimension],
+    "broadcast_in_dim": _broadcast,
+    "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
+    "reshape": lambda x, *, new_sizes, dimensions, **_: x.transpose(
+        dimensions or range(x.ndim)
+    ).reshape(new_sizes),
+    "select_n": _plain(lambda which, *cases: np.choose(which.astype(int), cases)),
+    CAST: _plain(np.asarray),
+    **{"add": _plain(np.add), "sub": _plain(np.subtract), "mul": _plain(np.multiply)},
+    **{"div": _plain(np.divide), "rem": _plain(np.fmod), "floor": _plain(np.floor)},
+    **{"sign": _plain(np.sign), "lt": _plain(np.less), "ne": _plain(np.not_equal)},
+    "and": _plain(np.bitwise_and),
+}
+
+
+def _evaluated(flow: Dataflow, atom: Any) -> Any:
+    """Its value, if a few equations make it from literals alone."""
+    positions: set[int] = set()
+    waiting = [atom]
+    while waiting:
+        if isinstance(value := waiting.pop(), Literal) or flow.maker.get(value) in positions:
+            continue
+        eqn = flow.made_by(value)
+        known = eqn and eqn.primitive.name in _IN_NUMPY and has_static_shape(value)
+        if not (eqn and known and len(positions) < 2 * REACH):
+            return None
+        positions.add(flow.maker[value])
+        waiting += eqn.invars
+    values: dict[Any, Any] = {}
+
+    def read(one: Any) -> Any:
+        return np.asarray(one.val, dtype_of(one)) if isinstance(one, Literal) else values[one]
+
+    with np.errstate(all="ignore"):
+        for eqn in (flow.eqns[position] for position in sorted(positions)):
+            result = _IN_NUMPY[eqn.primitive.name](*map(read, eqn.invars), **eqn.params)
+            values[eqn.outvars[0]] = np.asarray(result).astype(dtype_of(eqn.outvars[0]))
+    return read(atom)
+
+
+def _index_lists(flow: Dataflow, atom: Any, count: int) -> list[Any] | None:
+    """One for each of `count` axes, if the indices are every combination of those."""
+    indices = _evaluated(flow, atom)
+    if indices is None or indices.shape[count:] != (count,) or indices.size == 0:
+        return None
+    lists = [
+        np.moveaxis(indices[..., i], i, 0).reshape(indices.shape[i], -1)[:, 0] for i in range(count)
+    ]
+    return (
+        lists if np.array_equal(indices, np.stack(np.meshgrid(*lists, indexing="ij"), -1)) else None
+    )
+
+
+def _others(rank: int, axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(axis for axis in range(rank) if axis not in axes)
+
+
+def repeats_of(flow: Dataflow, eqn: JaxprEqn) -> dict[int, int] | None:
+    """For a gather that repeats each element along some axes, how often on each."""
+    if eqn.primitive.name != "gather" or not has_static_shape(eqn.invars[0]):
+        return None
+    numbers, small, large = (
+        eqn.params["dimension_numbers"],
+        *map(shape_of, (eqn.invars[0], *eqn.outvars)),
+    )
+    axes = tuple(numbers.start_index_map)
+    in_place = (
+        axes == tuple(numbers.collapsed_slice_dims) == _others(len(large), numbers.offset_dims)
+    )
+    if not in_place or len(small) != len(large) or numbers.operand_batching_dims:
+        return None
+    factors = {axis: large[axis] // small[axis] for axis in axes}
+    if large != tuple(n * factors.get(axis, 1) for axis, n in enumerate(small)):
+        return None
+    lists = _index_lists(flow, eqn.invars[1], len(axes))
+    expected = [np.arange(large[axis]) // factors[axis] for axis in axes]
+    return factors if lists and all(map(np.array_equal, lists, expected)) else None
+
+
+def as_zero_pad(flow: Dataflow, eqn: JaxprEqn) -> tuple[Any, Sequence[Any]] | None:
+    """What an equation pads with zeros, and the (low, high, interior) of each axis."""
+    if eqn.primitive.name == "pad":
+        zero = flow.constant(eqn.invars[1]) == 0
+        return (eqn.invars[0], eqn.params["padding_config"]) if zero else None
+    if eqn.primitive.name != "scatter" or flow.constant(eqn.invars[0]) != 0:
+        return None
+    numbers, (zeros, indices, values) = eqn.params["dimension_numbers"], eqn.invars
+    small, large, axes = shape_of(values), shape_of(zeros), tuple(numbers.inserted_window_dims)
+    in_place = axes == _others(len(small), numbers.update_window_dims)
+    if not in_place or axes != tuple(numbers.scatter_dims_to_operand_dims):
+        return None
+    if len(small) != len(large) or any(small[i] != large[i] for i in _others(len(small), axes)):
+        return None
+    lists = _index_lists(flow, indices, len(axes))
+    config = [(0, 0, 0)] * len(small)
+    for axis, at in zip(axes, lists or ()):
+        steps = set(np.diff(at).tolist()) or {1}
+        if len(steps) > 1 or min(steps) < 1 or at[0] < 0 or at[-1] >= large[axis]:
+            return None
+        config[axis] = (int(at[0]), large[axis] - 1 - int(at[-1]), min(steps) - 1)
+    return (values, config) if lists else None

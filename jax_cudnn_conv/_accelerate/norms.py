@@ -1,0 +1,191 @@
+"""Finds what every norm, gate and FiLM layer is made of: sums over a large value, and steps on it.
+
+The arithmetic between the two is on small arrays, and stays as the user wrote it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import JaxprEqn, Var
+
+from .._api import passes
+from .._model.dtypes import GPU_DTYPES, sum_dtype, widen
+from .._model.steps import Step, Steps
+from .._primitives.standalone import through_steps
+from . import views
+from .activations import activation_after
+from .branches import Branch, Branches, are_same
+from .dataflow import Dataflow
+from .equations import allowing, defer, dtype_of, shape_of
+from .frames import Frame, Frames
+from .layer import FoundStep
+from .placement import run_as_typed
+from .sources import Source
+
+Changes = dict[int, list[JaxprEqn]]
+
+# With fewer positions in a sample, its sums take more memory than its values.
+_MIN_POSITIONS = 16
+_SQUARE = [FoundStep("square")]
+
+
+def replace_norms(flow: Dataflow, frames: Frames) -> Changes:
+    changes: Changes = {}
+    if not any(eqn.primitive.name == "reduce_sum" for eqn in flow.eqns):
+        return changes
+    for root, frame in frames.items():
+        readers = flow.readers[root] - flow.claimed
+        usable = dtype_of(root).name in GPU_DTYPES and not flow.is_tangent(root)
+        if not (readers and usable and prod(frame.shape[1:-1]) >= _MIN_POSITIONS):
+            continue
+        flow.anchor, ends = min(readers), set[Var]()
+        tree = Branches(flow, root, frame, ends)
+        while tree.sums and (better := set(tree.better_ends())):
+            tree = Branches(flow, root, frame, ends := ends | better)
+        if _is_worth_taking(tree):
+            changes |= _replace(tree)
+    return changes
+
+
+def _scales(branch: Branch) -> bool:
+    return any(step.kind == "scale" and isinstance(step.operand, Source) for step in branch.steps)
+
+
+def _is_worth_taking(tree: Branches) -> bool:
+    """Sums with no scale beside them are left to XLA, which may join them to other work."""
+    if not (tree.sums and any(map(_scales, tree.values.values()))):
+        return False
+    spec = (0, len(tree.frame.shape) - 1, *range(1, len(tree.frame.shape) - 1))
+    orders = [views.stored_order(branch.view, spec) for branch in tree.values.values()]
+    # An ensemble's channels, and channel-first float64, are not kept channel-last.
+    if dtype_of(tree.root) == jnp.float64 and orders[0] != sorted(orders[0]):
+        return False
+    return all(len(order) == len(set(order)) for order in orders)
+
+
+def _replace(tree: Branches) -> Changes:
+    flow, root = tree.flow, tree.root
+    outside = [value for value in tree.values if tree.is_read_outside(value)]
+    results = [value for value in outside if _scales(tree.values[value])]
+    kept = tree.ancestors([value for value in outside if value not in results])
+    removed = tree.taken - {at for value in kept for at in tree.values[value].positions}
+    changes: Changes = {position: [] for position in removed}
+    wide = Var(root.aval.update(dtype=sum_dtype(dtype_of(root)), weak_type=False))
+
+    def put(position: int, steps: Sequence[FoundStep], run: Any, outvars: list[Var]) -> None:
+        invars = [root, wide, *(s.operand.atom for s in steps if isinstance(s.operand, Source))]
+        flow.add_reader(position, invars)
+        run = partial(_run, run, tree.frame, steps, [var.aval for var in outvars])
+        changes[position] = [defer(flow.eqns[position], run, invars=invars, outvars=outvars)]
+
+    for value in results:
+        branch = tree.values[value]
+        run = partial(_apply, branch.view, dtype_of(value))
+        put(branch.positions[-1], branch.steps, run, [value])
+    for steps, positions in _passes(tree):
+        sums = [(flow.eqns[at], tree.values[tree.sums[at]]) for at in positions]
+        outvars = [eqn.outvars[0] for eqn, _ in sums]
+        put(positions[0], steps, partial(_sum, tree.frame, sums), outvars)
+    first = min(removed)
+    widening = defer(flow.eqns[first], _widened, invars=[root], outvars=[wide])
+    changes[first].insert(0, widening)
+    flow.claimed.update(removed)
+    for value in results:
+        changes |= _after_residual(flow, value)
+    return changes
+
+
+def _passes(tree: Branches) -> list[tuple[Sequence[FoundStep], list[int]]]:
+    """The reductions, grouped by their steps. Those of x and of x * x go together."""
+    groups: list[tuple[Sequence[FoundStep], list[int]]] = []
+    for position in sorted(tree.sums):
+        steps: Sequence[FoundStep] = tree.values[tree.sums[position]].steps
+        steps = () if are_same(steps, _SQUARE) else steps
+        group = next((own for known, own in groups if are_same(known, steps)), None)
+        if group is None:
+            groups.append((steps, group := []))
+        group.append(position)
+    return groups
+
+
+def _after_residual(flow: Dataflow, value: Var) -> Changes:
+    """The gradient of a block's sum goes to both its terms, so it is written once, by the pass that
+    adds up those of its readers. An activation's derivative joins that pass if it can read the
+    output: JAX's read the input, which XLA would have to write too."""
+    position = flow.only_reader(value)
+    if position is None or flow.eqns[position].primitive.name != "add":
+        return {}
+    eqn = flow.eqns[position]
+    (added,) = eqn.outvars
+    if flow.is_tangent(added) or {shape_of(atom) for atom in eqn.invars} != {shape_of(added)}:
+        return {}
+    found = activation_after(flow, added, None, ())
+    steps: Steps = ()
+    positions, result = [position], added
+    if found:
+        steps = (Step(found.step.kind, found.step.constant),)
+        if found.step.operand is not None or steps[0].reads != "output":
+            return {}
+        positions, result = [position, *found.positions], found.result
+    flow.claimed.update(positions)
+    new = defer(eqn, partial(_add, steps, result.aval), outvars=[result])
+    return {at: [] for at in positions} | {positions[-1]: [new]}
+
+
+def _widened(x: Array) -> list[Array]:
+    with allowing(x.dtype):
+        return [widen(jnp.asarray(x))]
+
+
+def _add(steps: Steps, aval: Any, *terms: Array) -> list[Array]:
+    def run(first: Array, second: Array) -> list[Array]:
+        z = (first + second)[None]
+        return [through_steps(steps, z, z, {}, aval.dtype)[0]]
+
+    return run_as_typed(run, terms, [aval])
+
+
+def _run(
+    run: Callable[..., list[Array]],
+    frame: Frame,
+    steps: Sequence[FoundStep],
+    avals: Sequence[Any],
+    *inputs: Array,
+) -> list[Array]:
+    def arranged(x: Array, wide: Array, *operands: Array) -> list[Array]:
+        rest = iter(operands)
+        applied = [step.applied(rest, frame.shape, wide.dtype, wide=True) for step in steps]
+        return run(passes.Data(frame.arrange(x), frame.arrange(wide)), applied)
+
+    return run_as_typed(arranged, inputs, avals)
+
+
+def _apply(view: views.View, dtype: jnp.dtype, data: passes.Data, applied: Any) -> list[Array]:
+    return [views.restore(passes.through_steps(data, applied, dtype), view)]
+
+
+def _sum(
+    frame: Frame, sums: Sequence[tuple[JaxprEqn, Branch]], data: passes.Data, applied: Any
+) -> list[Array]:
+    by_sample = any(
+        part.axis == 0 and axis not in eqn.params["axes"]
+        for eqn, branch in sums
+        for axis, parts in enumerate(branch.view)
+        for part in parts
+    )
+    if applied or not any(branch.steps for _, branch in sums):
+        found = [passes.total(data, applied, by_sample)] * 2
+    else:
+        found = passes.moments(data, by_sample)
+    left = {len(frame.shape) - 1, *[0] * (len(found[0]) > 1)}
+
+    def finish(eqn: JaxprEqn, branch: Branch) -> Array:
+        view = tuple(tuple(part for part in parts if part.axis in left) for parts in branch.view)
+        totals = views.restore(found[bool(branch.steps)], view)
+        return totals.sum(eqn.params["axes"]).astype(dtype_of(eqn.outvars[0]))
+
+    return [finish(*one) for one in sums]

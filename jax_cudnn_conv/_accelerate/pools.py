@@ -1,0 +1,46 @@
+"""Finds max pooling among the convolutions."""
+
+from functools import partial
+from math import prod
+from typing import Any
+
+from jax import Array
+from jax.extend.core import JaxprEqn
+
+from .._model.dtypes import GPU_DTYPES
+from .._primitives.pooling import Windows, max_pool
+from .dataflow import Dataflow
+from .equations import defer, dtype_of, shape_of
+from .frames import Frames
+from .placement import run_as_typed
+
+# Each tap is written out, and each window that a position lies in.
+_MAX_TAPS = 27
+
+
+def replace_pools(flow: Dataflow, frames: Frames) -> dict[int, list[JaxprEqn]]:
+    return {
+        position: [defer(eqn, partial(_run, windows, eqn.outvars[0].aval))]
+        for position, eqn in enumerate(flow.eqns)
+        if eqn.primitive.name == "reduce_window_max"
+        and eqn.outvars[0] in frames
+        and (windows := _windows(eqn))
+    }
+
+
+def _windows(eqn: JaxprEqn) -> Windows | None:
+    params = eqn.params
+    x: Any = eqn.invars[0]
+    sizes, strides = params["window_dimensions"], params["window_strides"]
+    plain = set(params["base_dilation"]) == set(params["window_dilation"]) == {1}
+    padded = all(min(pair) >= 0 for pair in params["padding"])
+    few = 1 < prod(sizes) <= _MAX_TAPS and all(n <= 2 * s for n, s in zip(sizes, strides))
+    whole = not any(axes and size > 1 for axes, size in zip(x.aval.sharding.spec, sizes))
+    usable = dtype_of(x).name in GPU_DTYPES and 0 not in shape_of(x)
+    if not (plain and padded and few and whole and usable):
+        return None
+    return Windows(tuple(sizes), tuple(strides), tuple(map(tuple, params["padding"])))
+
+
+def _run(windows: Windows, aval: Any, x: Array) -> list[Array]:
+    return run_as_typed(lambda x: [max_pool(windows, x)], [x], [aval])

@@ -1,0 +1,110 @@
+"""Upsampling and inserted zeros before a convolution: the large input is never made."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.nn import silu
+
+import jax_cudnn_conv as jcc
+
+from ..support.cases import assert_close, normal
+from ..support.norms import conv, equations, normalised
+from .test_norms import assert_same
+
+pytestmark = pytest.mark.usefixtures("gpu_lowering")
+
+X, W = normal(0, 2, 4, 4, 4), normal(1, 3, 3, 4, 4, scale=0.3)
+
+
+def resized(x, *factors, method="nearest"):
+    return jax.image.resize(x, np.multiply(x.shape, (1, *factors, 1)).tolist(), method)
+
+
+def broadcast(x):
+    n, h, w, c = x.shape
+    return jnp.broadcast_to(x[:, :, None, :, None], (n, h, 2, w, 2, c)).reshape(n, 2 * h, 2 * w, c)
+
+
+def channel_first(x):
+    return jax.vmap(lambda one: one.repeat(2, 1).repeat(2, 2))(x.transpose(0, 3, 1, 2)).transpose(
+        0, 2, 3, 1
+    )
+
+
+# What comes before the convolution, and the strides of the transposed one that it becomes.
+BEFORE = {
+    "resize": (lambda x: resized(x, 2, 2), (2, 2)),
+    "resize_one_axis": (lambda x: resized(x, 1, 3), (1, 3)),
+    "twice": (lambda x: resized(x.repeat(2, 1), 2, 2), (4, 2)),
+    "repeat": (lambda x: x.repeat(3, 1).repeat(2, 2), (3, 2)),
+    "broadcast": (broadcast, (2, 2)),
+    "indexed": (lambda x: x[:, jnp.arange(8) // 2], (2, 1)),
+    "channel_first": (channel_first, (2, 2)),
+    "then_padded": (lambda x: jnp.pad(broadcast(x), [(0, 0), (0, 3), (1, 0), (0, 0)]), (2, 2)),
+    "after_an_activation": (lambda x: broadcast(silu(x)), (2, 2)),
+    "after_a_norm": (lambda x: resized(silu(normalised(x, (1, 2))), 2, 2), (2, 2)),
+    "interior_padding": (
+        lambda x: lax.pad(x, 0.0, [(0, 0, 0), (1, 2, 1), (0, 0, 2), (0, 0, 0)]),
+        (2, 3),
+    ),
+    "set_in_zeros": (lambda x: jnp.zeros((2, 8, 11, 4)).at[:, 1::2, ::3].set(x), (2, 3)),
+    "tiled": (lambda x: jnp.tile(x, (1, 2, 2, 1)), None),
+    "uneven_resize": (lambda x: jax.image.resize(x, (2, 6, 6, 4), "nearest"), None),
+    "other_indices": (lambda x: x[:, (jnp.arange(8) + 1) // 2 - 1], None),
+    "bilinear": (lambda x: resized(x, 2, 2, method="bilinear"), None),
+    "repeated_channels": (lambda x: x[..., :2].repeat(2, 3), None),
+    "set_in_ones": (lambda x: jnp.ones((2, 8, 4, 4)).at[:, ::2].set(x), None),
+}
+
+
+def strides_if_transposed(fn, *args):
+    jaxpr = jax.make_jaxpr(jcc.accelerate(fn))(*args).jaxpr
+    (problem,) = (e.params["problem"] for e in equations(jaxpr) if "problem" in e.params)
+    return tuple(a.stride for a in problem.geometry.axes) if problem.op == "dgrad" else None
+
+
+@pytest.mark.parametrize("name", BEFORE)
+def test_spellings(name):
+    before, strides = BEFORE[name]
+
+    def fn(x, w):
+        return jnp.tanh(conv(before(x), w))
+
+    assert strides_if_transposed(fn, X, W) == strides
+    assert_same(fn, X, W)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 4), (1, 2, 3, 2, 4)])
+def test_other_ranks(shape):
+    factors = (2, 1, 3)[: len(shape) - 2]
+    x, w = normal(0, *shape), normal(1, *(2, 3, 1)[: len(factors)], 4, 4)
+
+    def fn(x, w):
+        return conv(resized(x, *factors), w)
+
+    assert strides_if_transposed(fn, x, w) == factors
+    assert_same(fn, x, w)
+
+
+def test_a_large_value_with_another_reader_is_still_made():
+    def fn(x, w):
+        large = resized(silu(x), 2, 2)
+        return conv(large, w) * large
+
+    assert strides_if_transposed(fn, X, W) == (2, 2)
+    assert_same(fn, X, W)
+
+
+def test_parts_of_dw_that_cancel_are_added_before_they_are_rounded():
+    signs = np.float32([1, -1] * 4)[:, None, None]
+    x = np.ones((8, 4, 4, 4), np.float32)
+    dy = (64 * signs + np.round(normal(2, 8, 8, 8, 4))).astype(jnp.bfloat16)
+
+    def fn(w):
+        return conv(resized(x, 2, 2).astype(jnp.bfloat16), w)
+
+    assert strides_if_transposed(fn, W) == (2, 2)
+    (exact,) = jax.vjp(lambda w: conv(resized(x, 2, 2), w), W)[1](dy.astype(jnp.float32))
+    assert_close(jax.vjp(jcc.accelerate(fn), W)[1](dy)[0], exact)
