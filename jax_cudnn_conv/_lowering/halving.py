@@ -57,9 +57,9 @@ def _halves(problem: Problem) -> tuple[int, list[Part]]:
     for own in _ranges(sizes[index]):
         whole = g.axes[index]
         x, y = (
-            (own, _outputs_of(whole, *own))
+            (own, outputs_of(whole, *own))
             if problem.op == "dgrad"
-            else (_inputs_of(whole, *own), own)
+            else (inputs_of(whole, *own), own)
         )
         part = whole._replace(
             x=x[1] - x[0], y=y[1] - y[0], pad_low=whole.pad_low + x[0] - y[0] * whole.stride
@@ -79,11 +79,11 @@ def _clipped(low: int, high: int, size: int) -> tuple[int, int]:
     return low, min(max(high, low), size)
 
 
-def _inputs_of(axis: Axis, low: int, high: int) -> tuple[int, int]:
+def inputs_of(axis: Axis, low: int, high: int) -> tuple[int, int]:
     last = (high - 1) * axis.stride - axis.pad_low
     return _clipped(low * axis.stride - axis.pad_low, last + axis.reach, axis.x)
 
 
-def _outputs_of(axis: Axis, low: int, high: int) -> tuple[int, int]:
+def outputs_of(axis: Axis, low: int, high: int) -> tuple[int, int]:
     first = ceil_div(low + axis.pad_low - axis.reach + 1, axis.stride)
     return _clipped(first, (high - 1 + axis.pad_low) // axis.stride + 1, axis.y)
