@@ -1,6 +1,6 @@
 """One device's share of a split convolution: halos, a smaller convolution, and sums."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -8,9 +8,10 @@ from jax import Array, lax
 
 from ..._model.geometry import Axis, Geometry, Role, ceil_div
 from ..._model.problem import Problem
+from ..halving import inputs_of, outputs_of
 from ..lax_steps import Operands, apply_prologue, finish_epilogue
 from ..rewrites import Convolve
-from .halos import Line, with_halos
+from .halos import Line, Range, with_halos
 from .split import Split, factors_of, spatial_factor, summed_factors
 
 
@@ -19,6 +20,7 @@ class Share(NamedTuple):
 
     axis: Axis
     starts: Sequence[int]  # Of the first operand's rows that the device reads.
+    needed: Sequence[Range]  # Those of them that its own rows depend on.
     skipped: Sequence[int]  # Rows that it computes before its own.
 
 
@@ -26,7 +28,7 @@ def _share_of_y(axis: Axis, devices: int) -> Share:
     rows = ceil_div(axis.y, devices)
     local = axis._replace(x=(rows - 1) * axis.stride + axis.reach, y=rows, pad_low=0)
     starts = [i * rows * axis.stride - axis.pad_low for i in range(devices)]
-    return Share(local, starts, [0] * devices)
+    return Share(local, starts, _needed(partial(inputs_of, axis), axis.y, devices), [0] * devices)
 
 
 def _share_of_x(axis: Axis, devices: int) -> Share:
@@ -37,7 +39,14 @@ def _share_of_x(axis: Axis, devices: int) -> Share:
     first = ceil_div(axis.pad_low - axis.reach + 1, axis.stride)
     last = (x - 1 + axis.pad_low) // axis.stride
     local = axis._replace(x=x, y=last - first + 1, pad_low=axis.pad_low - first * axis.stride)
-    return Share(local, [first + n for n in strides], skipped)
+    needed = _needed(partial(outputs_of, axis), axis.x, devices)
+    return Share(local, [first + n for n in strides], needed, skipped)
+
+
+def _needed(reached: Callable[[int, int], Range], size: int, devices: int) -> list[Range]:
+    rows = ceil_div(size, devices)
+    starts = range(0, rows * devices, rows)
+    return [reached(i, min(i + rows, size)) if i < size else (0, 0) for i in starts]
 
 
 def _shares(problem: Problem, split: Split) -> dict[int, tuple[Line, Share]]:
@@ -77,7 +86,7 @@ def convolve_share(
     local, role = problem.but(geometry=local_geometry(problem, split)), problem.operands[0]
     for axis, (line, share) in shares.items():
         length = local.geometry.shape(role)[axis]
-        a = with_halos(line, a, axis, g.shape(role)[axis], share.starts, length)
+        a = with_halos(line, a, axis, share.starts, length, share.needed)
 
     summed = sum(map(split.of, summed_factors(problem)), ())
     if not summed and not any(any(share.skipped) for _, share in shares.values()):

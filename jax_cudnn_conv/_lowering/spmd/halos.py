@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from ..rewrites.restatement import pad_axes
 
+Range = tuple[int, int]
+
 
 @dataclass(frozen=True)
 class Line:
@@ -49,17 +51,14 @@ class Line:
 
 
 def with_halos(
-    line: Line, shard: Array, axis: int, size: int, starts: Sequence[int], length: int
+    line: Line, shard: Array, axis: int, starts: Sequence[int], length: int, needed: Sequence[Range]
 ) -> Array:
-    """For device i, `length` rows of the whole axis from `starts[i]`, with zeros beyond its `size`.
+    """For device i, `length` rows of the whole axis from `starts[i]`, with zeros beyond its ends.
 
-    The shard's own padding must be zeros.
+    Rows outside `needed[i]` may be zeros too. The shard's own padding must be zeros.
     """
     rows = shard.shape[axis]
-    ranges = [
-        (i * rows, max(start, 0), min(start + length, size)) for i, start in enumerate(starts)
-    ]
-    wanted = [(own, low, high) for own, low, high in ranges if low < high]
+    wanted = [(i * rows, low, high) for i, (low, high) in enumerate(needed) if low < high]
     before = max([0, *(own - low for own, low, _ in wanted)])
     after = max([0, *(high - own - rows for own, _, high in wanted)])
 
