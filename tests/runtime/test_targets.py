@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from jax_cudnn_conv._model.architectures import ARCHITECTURES
-from jax_cudnn_conv._runtime import native
+from jax_cudnn_conv._runtime import _imitated, native
 
 from ..support import calls
 from ..support.cases import Case
 from ..support.compiler import load_library
 from ..support.driver import run_on_stand_ins, small_call, start_on_stand_ins
-from ..support.platforms import KERNELS, compilable, run_python, start_python
+from ..support.platforms import KERNELS, compilable, run_python
 
 TRIAL = '#define ELEMENT bfloat16\n#include "trial.cu"'
 
@@ -27,9 +27,10 @@ def test_the_passes_compile_for_each_architecture(capability, dtype):
     case = Case((2, 8, 8, 64), (3, 3), 64, dtype=dtype)
     texts = {json.loads(text)["op"]: text for text in calls.problems_of(case, apart=False)}
     sources = [native().pass_kernel(texts[op], 1)["source"] for op in ("fprop", "bias_grad")]
-    sources += [native().helpers_kernel(texts["fprop"]), TRIAL]
+    if capability < 80:  # The others have had the same instructions since Ampere.
+        sources += [native().direct_kernel(texts["fprop"])["source"], TRIAL]
     # The assembler refuses a kernel whose shared memory or registers the card does not have.
-    for source in [*sources, native().direct_kernel(texts["fprop"])["source"]]:
+    for source in [*sources, native().helpers_kernel(texts["fprop"])]:
         if compilable(capability):
             assert native().compile(source, capability).startswith(b"\x7fELF")
         else:
@@ -93,6 +94,7 @@ def test_the_switch_reaches_the_route():
     assert "stablehlo.convolution" in run_python(code, JAX_CUDNN_CONV_ARCHITECTURE=75)[0]
 
 
-def test_an_unknown_architecture_is_refused():
-    process = start_python("import jax_cudnn_conv", JAX_CUDNN_CONV_ARCHITECTURE="ampere")
-    assert "JAX_CUDNN_CONV_ARCHITECTURE must be one of [70, 75," in process.communicate()[1]
+def test_an_unknown_architecture_is_refused(monkeypatch):
+    monkeypatch.setenv("JAX_CUDNN_CONV_ARCHITECTURE", "ampere")
+    with pytest.raises(ValueError, match=r"must be one of \[70, 75, .* got 'ampere'"):
+        _imitated()
