@@ -5,12 +5,27 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 
+# Some pinned packages have no wheels for this Python, and their headers are the same in every wheel.
+if(Python_VERSION VERSION_GREATER_EQUAL 3.15)
+  file(READ "${PROJECT_SOURCE_DIR}/pyproject.toml" pyproject)
+  string(REPLACE ";" "," pyproject "${pyproject}")
+  string(REGEX MATCHALL "[a-z-]+==[0-9.]+, [^\n]* < '3.15'" pins "${pyproject}")
+  list(TRANSFORM pins REPLACE ",.*" "")
+  set(wheels "${PROJECT_BINARY_DIR}/wheels")
+  file(REMOVE_RECURSE "${wheels}")
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -m pip install --quiet --no-deps --no-compile --only-binary=:all:
+            --python-version=3.14 --target "${wheels}" ${pins}
+    COMMAND_ERROR_IS_FATAL ANY)
+endif()
+
 # Every header comes from a Python package of the build environment, never from a CUDA toolkit.
 # That environment is new for each install, so only copies of its headers stay up to date.
 function(package_headers package folder)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c
-            "import importlib.metadata as m; print(m.distribution('${package}').locate_file('${folder}'))"
+            "import sys, importlib.metadata as m; sys.path[:0] = sys.argv[1:]; print(m.distribution('${package}').locate_file('${folder}'))"
+            ${wheels}
     OUTPUT_VARIABLE path
     OUTPUT_STRIP_TRAILING_WHITESPACE)
   if(NOT IS_DIRECTORY "${path}")

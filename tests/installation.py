@@ -3,9 +3,12 @@
 pytest tests/installation.py
 """
 
+import importlib.metadata
+import re
 import subprocess
 import sys
 import tarfile
+import tomllib
 import zipfile
 
 import pytest
@@ -78,6 +81,17 @@ def test_one_wheel_loads_the_libraries_of_either_extra(dist, python, install, cu
     cudnn, nvrtc = (python("-c", code.format(name)) for name in ("cuDNN", "NVRTC"))
     assert cudnn.startswith("9.") and "/env/" in cudnn
     assert nvrtc.startswith(f"{cuda}.") and "/env/" in nvrtc
+
+
+def test_the_build_has_wheels_on_every_python_that_jax_supports(tmp_path):
+    classifiers = "\n".join(importlib.metadata.metadata("jax").get_all("Classifier"))
+    versions = re.findall(r"Python :: (3\.\d+)", classifiers)
+    assert versions
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    (tmp_path / "build.in").write_text("\n".join(project["build-system"]["requires"]))
+    for version in versions:
+        settings = f"--python-version={version}", "--only-binary=:all:"
+        run(sys.executable, "-m", "uv", "pip", "compile", *settings, "build.in", cwd=tmp_path)
 
 
 def test_without_cuda_it_is_pure_python(dist, python, install, tmp_path, monkeypatch):
