@@ -48,9 +48,11 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     lax = _Program(off, fn, args, kwargs)
     ours = _Program(Mode(), fn if off.met else routed(None, fn), args, kwargs)
     apart = differences(ours.results(), lax.results())
+    # With a queue of calls, XLA's collectives between CPU devices deadlock and end the process.
+    runs = [each.run_and_wait if lax.device.platform == "cpu" else each.run for each in (lax, ours)]
     sides = (
         Side(tuple(times), program.first_call, program.memory)
-        for program, times in zip((lax, ours), samples([lax.run, ours.run]))
+        for program, times in zip((lax, ours), samples(runs))
     )
     eqns = list(_equations(lax.traced.jaxpr.jaxpr, set()))
     notes = {
@@ -71,11 +73,14 @@ class _Program:
             inputs = _on_devices(self.traced.inputs)
             compiled = jax.jit(self.traced.evaluate).lower(*inputs).compile()
         self.run = partial(compiled, *inputs)
-        _, marker = jax.block_until_ready(self.run())
+        _, marker = self.run_and_wait()
         self.first_call = time.perf_counter() - start
         self.device = min(marker.devices(), key=lambda device: device.id)
         analysis: Any = compiled.memory_analysis()
         self.memory: int = analysis.temp_size_in_bytes
+
+    def run_and_wait(self) -> Any:
+        return jax.block_until_ready(self.run())
 
     def results(self) -> Any:
         return self.traced.results(self.run()[0])

@@ -49,6 +49,15 @@ def test_it_measures_both_sides():
     assert ("no NVIDIA GPU" in str(found)) != ON_GPU
 
 
+def test_a_sharded_step_that_donates_its_weights():
+    step = jax.jit(lambda w, x: w - jax.grad(jcc.accelerate(loss))(w, x), donate_argnums=0)
+    with jax.set_mesh(jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[:2])):
+        w = jnp.asarray(W)
+        found = jcc.compare(step, w, jax.device_put(X, jax.P("batch")))
+    assert found.differences[0].relative < 1e-5
+    assert not w.is_deleted()
+
+
 def test_only_one_side_is_routed(calls_by_side):
     found = jcc.compare(loss, W, X)
     assert calls_by_side == [[], [("fprop", 2)]]
