@@ -11,6 +11,7 @@ class Note(NamedTuple):
     weights: str | None = None  # Their path in the arguments.
     stopped: str | None = None
     advice: str | None = None
+    upsamples: bool = False  # Which is then part of its weights, and no step.
 
 
 @dataclass(eq=False)

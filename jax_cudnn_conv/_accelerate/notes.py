@@ -45,7 +45,8 @@ def noted(run: Callable[..., Any], flow: Dataflow, layer: Layer) -> Callable[...
     def run_in_scope(*inputs: Any) -> Any:
         scope = f"{SCOPE}{next(_numbers)}"
         cause, advice = stop_after(flow, layer) or (None, None)
-        notes[scope] = Note(names.get(_origin(flow, layer.rhs)), cause, advice)
+        upsamples = prod(layer.upsampling) > 1
+        notes[scope] = Note(names.get(_origin(flow, layer.rhs)), cause, advice, upsamples)
         with jax.named_scope(scope):
             return run(*inputs)
 

@@ -49,7 +49,7 @@ def stop_after(flow: Dataflow, layer: Layer) -> Stop | None:
     steps = [eqn for eqn in free if _is_like_a_step(eqn)]
     if not steps:
         pooling = [eqn for eqn in free if eqn.primitive.name.startswith("reduce_window")]
-        return Stop(f"XLA runs the pooling{_at(pooling[0])}.") if pooling else None
+        return Stop(f"The pooling{_at(pooling[0])} takes a pass of its own.") if pooling else None
     first = steps[0]
     if len(readers) > 1 and "jvp(" in str(first.source_info.name_stack):
         return Stop(
@@ -57,7 +57,10 @@ def stop_after(flow: Dataflow, layer: Layer) -> Stop | None:
             "Put grad outside: jax.grad(jcc.accelerate(loss)).",
         )
     if reductions := list(filter(is_reduction, free)):
-        return Stop(f"XLA takes statistics of its result{_at(reductions[0])}, as for a norm.")
+        return Stop(
+            f"XLA takes statistics of its result{_at(reductions[0])}. This package takes over only "
+            "sums across all positions, for a norm or a gate."
+        )
     if layer.declined:
         return Stop(f"The {layer.declined.kind} after it is left to XLA's next kernel, at no cost.")
     if len(layer.after) == MAX_STEPS:

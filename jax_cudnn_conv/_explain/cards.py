@@ -24,6 +24,7 @@ class Card(NamedTuple):
 
 # A name that leaves out the form or the memory means the first row that has the rest.
 CARDS = (
+    Card("T4 16GB", 75, Rates(65, 8.1, 8.1, 0.25, 0.32)),
     Card("A100 SXM 80GB", 80, Rates(312, 156, 19.5, 19.5, 2.039)),
     Card("A100 SXM 40GB", 80, Rates(312, 156, 19.5, 19.5, 1.555)),
     Card("A100 PCIe 80GB", 80, Rates(312, 156, 19.5, 19.5, 1.935)),

@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from .._model.problem import Problem
+from .._primitives.standalone import totals_p
 from .cards import Rates
 
 _CONVOLUTIONS = {"fprop": 1, "dgrad": 1, "wgrad": 1, "backward": 2}
@@ -18,6 +19,8 @@ def of_primitive(rates: Rates, eqn: JaxprEqn, operation: str, operations: Collec
     """Of one of the `operations` that it runs as, for the layer as it was before any rewrite."""
     problem = eqn.params.get("problem")
     moved = _bytes([*eqn.invars, *eqn.outvars])
+    if eqn.primitive is totals_p:
+        moved -= _bytes(eqn.invars[1:2])  # The widened x only carries tangents.
     if not isinstance(problem, Problem):
         return _microseconds(rates, moved)
     g = problem.geometry

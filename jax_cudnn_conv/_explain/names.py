@@ -43,6 +43,7 @@ def named(row: Row, place: Place, notes: Mapping[str, Note]) -> Row:
     told = bool(stopped and row.runs and not place.backward)
     return replace(
         row,
+        fused=("upsample",) * (note.upsamples and not place.backward) + row.fused,
         layer=note.weights or path or source,
         source=source,
         stopped=stopped if told else None,

@@ -61,7 +61,7 @@ class Report(Sequence[Row]):
     def _summary(self) -> Iterator[str]:
         floored = [row for row in self.rows if row.floor is not None]
         if count := sum(row.runs for row in floored if row.dtype == "float32"):
-            yield f"Runs in float32: {count}. In bfloat16 their floor would be half or less."
+            yield f"Runs in float32: {count}. In 16 bits their floor would be half or less."
         if count := sum(row.runs for row in floored if (row.floor or 0) < _SMALL):
             yield (
                 f"Runs with a floor under {_SMALL} us: {count}. Launching those costs as much as "

@@ -7,13 +7,13 @@ from .._model.geometry import Shape
 
 @dataclass(frozen=True)
 class Row:
-    """One step of a convolution. Rows are equal if they run alike, wherever they were written.
+    """One pass of a layer. Rows are equal if they run alike, wherever they were written.
 
     Attributes:
-        operation: "fprop", "dgrad", "wgrad", "bias_grad" (with the activation's derivative) or
-            "backward" (the last three in one kernel).
+        operation: "fprop", "dgrad", "wgrad", "bias_grad" (with the activation's derivative),
+            "backward" (the last three in one kernel) or "statistics" (a norm's or a gate's sums).
         shapes: of x, w and y, channel-last, as the engine sees them after any rewrite. Of dy alone
-            for "bias_grad", and of the operands and the result as written for a lax convolution.
+            for "bias_grad", of x alone for "statistics", and as written for a lax convolution.
         implementation: "cudnn", "kernel" (this package's) or "xla".
         engine: the name that `options(engines=...)` takes. In a plan, the family that is preferred.
         fused: what the call does beside the convolution.

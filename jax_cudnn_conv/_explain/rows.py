@@ -21,6 +21,7 @@ from .._primitives.common import GPU_FORMS, OTHER_FORMS, gpu_form
 from .._primitives.convolution import conv_p
 from .._primitives.pullback import pullback_p
 from .._primitives.sharded import LEFT_TO_XLA, Forms, key_of
+from .._primitives.standalone import totals_p
 from . import floors
 from .calls import differentiated, labels
 from .cards import Card
@@ -29,6 +30,7 @@ from .row import Row
 
 _NO_GPU = "not running on an NVIDIA GPU"
 _NOT_ROUTED = "calls lax directly; wrap it in accelerate"
+_AFTER_STATISTICS = "A norm or gate waits for these sums, so XLA applies it in another pass."
 
 
 class Target(NamedTuple):
@@ -76,21 +78,30 @@ def _primitive_rows(eqn: JaxprEqn, target: Target, devices: int) -> list[Row]:
     reason, no_gpu = None, None if target.card else _NO_GPU
     types: Sequence[Any] = _types(eqn.invars)
     sharded = devices > 1 and (target.sharded or {}).get(key_of(eqn.primitive, eqn.params, types))
+    if target.card:
+        architecture = architecture_of(target.card.capability)
+        problem = problem and problem.but(architecture=architecture)
+        if not architecture.runs_kernels:
+            no_gpu = f"sm_{architecture.capability} is older than this package's kernels"
     if eqn.primitive is conv_p and problem:
         reason = problem.lax_reason or no_gpu or ("it is empty" if problem.geometry.empty else None)
     elif eqn.primitive is pullback_p:
         reason = unsupported(_types(eqn.invars)[0].dtype, 1) or no_gpu
         reason = 'implementation="xla"' if eqn.params["implementation"] == "xla" else reason
         reason = reason or (LEFT_TO_XLA if sharded else None)
+    elif eqn.primitive is totals_p:
+        reason = no_gpu or (LEFT_TO_XLA if sharded else None)
     if reason:
         return [_xla_row(eqn, "xla", reason)]
     form: Callable[..., Any] = partial(OTHER_FORMS[eqn.primitive], **eqn.params)
     if sharded:
         form, types, devices = sharded
     elif target.card:
-        form = gpu_form(eqn.primitive, eqn.params, devices, architecture_of(target.card.capability))
+        form = gpu_form(eqn.primitive, eqn.params, devices, architecture)
     lowered = jax.make_jaxpr(form)(*types).jaxpr
     rows = [row for row, _ in rows_of(lowered, target, devices)]
+    if eqn.primitive is totals_p:
+        return [_as_statistics(row, eqn) for row in rows]
     if eqn.primitive is not conv_p or not problem:
         return rows
     if rows:
@@ -105,6 +116,13 @@ def _with_steps_left_out(row: Row, problem: Problem) -> Row:
     if not left:
         return row
     return replace(row, stopped=f"For this shape and engine, XLA runs {'+'.join(left.elements())}.")
+
+
+def _as_statistics(row: Row, eqn: JaxprEqn) -> Row:
+    """They run in the kernel of "bias_grad", with made-up steps that would mean nothing here."""
+    steps = labels((), eqn.params["steps"])
+    sums = ("sum", "sum_of_squares") if steps == ("square",) else (*steps, "sum")
+    return replace(row, operation="statistics", fused=sums, stopped=_AFTER_STATISTICS)
 
 
 def _with_floors(rows: list[Row], eqn: JaxprEqn, card: Card | None, devices: int) -> list[Row]:
@@ -124,7 +142,7 @@ def _with_floors(rows: list[Row], eqn: JaxprEqn, card: Card | None, devices: int
 
 def _xla_row(eqn: JaxprEqn, engine: str, reason: str) -> Row:
     first = _types(eqn.invars)[0]
-    if eqn.primitive is pullback_p:
+    if eqn.primitive in (pullback_p, totals_p):
         operation, shapes = "bias_grad", [first.shape]
         fused = labels((), differentiated(eqn.params["steps"], eqn.params["wanted"]))
     else:
@@ -132,7 +150,8 @@ def _xla_row(eqn: JaxprEqn, engine: str, reason: str) -> Row:
         operation, shapes = problem.op, [problem.geometry.shape(role) for role in "xwy"]
         fused = labels(problem.prologue, problem.epilogue)
     unstacked = tuple(shape[shape[0] == 1 :] for shape in shapes)
-    return Row(operation, unstacked, first.dtype.name, "xla", engine, fused, reason=reason)
+    row = Row(operation, unstacked, first.dtype.name, "xla", engine, fused, reason=reason)
+    return _as_statistics(row, eqn) if eqn.primitive is totals_p else row
 
 
 def _stock_row(eqn: JaxprEqn, card: Card | None, devices: int) -> Row:

@@ -15,6 +15,7 @@ from jax_cudnn_conv._explain import calls, running
 from jax_cudnn_conv._explain.cards import CARDS, card_named, card_of
 
 from ..accelerate.test_accelerate import KEY, W, X, conv
+from ..support import norms
 
 
 def types(*shapes):
@@ -87,6 +88,41 @@ def test_the_plan_follows_the_card():
     assert ampere.shapes[1] != LARGE[1].shape
     assert ampere.floor == pytest.approx(LARGE_FLOPS / 312e6)
     assert jcc.plan("sm_80", jcc.conv, *LARGE).floor is None
+
+
+def test_a_layer_that_an_older_card_leaves_to_lax_says_so():
+    (row,) = jcc.plan("Tesla T4", jcc.conv, *LARGE, activation="relu")
+    assert (row.reason, row.stopped) == ("cuDNN has no fast bfloat16 engines on sm_75", None)
+
+
+@pytest.mark.parametrize(
+    ("centred", "sums"),
+    [(False, [("sum", "sum_of_squares")]), (True, [("sum",), ("bias", "square", "sum")])],
+)
+def test_a_norm_s_statistics_are_rows_that_read_x_once(centred, sums):
+    args = (*LARGE, *types((64,), (64,)))
+    first, *rest = jcc.plan("H100", jcc.accelerate(norms.block), *args, centred=centred)
+    assert (first.operation, first.stopped) == ("fprop", None)
+    assert [(row.operation, row.fused) for row in rest] == [("statistics", one) for one in sums]
+    for row in rest:
+        assert row.floor == pytest.approx(2 * LARGE[0].size / 3.35e6, rel=1e-3)
+        assert row.layer.startswith("norms.py:") and "another pass" in row.stopped
+
+
+def test_statistics_are_listed_without_a_gpu_too():
+    with jax.default_device(jax.devices("cpu")[0]):
+        _, row = jcc.explain(jcc.accelerate(norms.block), *norms.block_inputs())
+    assert (row.operation, row.reason) == ("statistics", "not running on an NVIDIA GPU")
+
+
+def test_upsampling_and_pooling():
+    def fn(x, w):
+        y = conv(x.repeat(2, 1).repeat(2, 2), w)
+        return nn.max_pool(y, (2, 2), (2, 2))
+
+    (row,) = jcc.plan("H100", jcc.accelerate(fn), *LARGE)
+    assert row.fused == ("upsample",)
+    assert "pooling at test_report.py:" in row.stopped
 
 
 @pytest.mark.parametrize("route", [jcc.accelerate, lambda fn: fn], ids=["routed", "lax"])
@@ -170,9 +206,9 @@ def test_each_card_s_own_name_finds_it():
     assert tuple(card_named(card.name) for card in CARDS) == CARDS
 
 
-@pytest.mark.parametrize("name", ["T4", "sm_61", "RTX 4090 Laptop GPU", "H100 40GB", "L40", ""])
+@pytest.mark.parametrize("name", ["P100", "sm_61", "RTX 4090 Laptop GPU", "H100 40GB", "L40", ""])
 def test_another_card_is_not_taken_for_a_known_one(name):
-    with pytest.raises(ValueError, match=r"not a known card\. Name one of A100"):
+    with pytest.raises(ValueError, match=r"not a known card\. Name one of T4"):
         jcc.plan(name, conv, X, W)
     assert card_of(name, "8.9") == (name, 89, None)
 
