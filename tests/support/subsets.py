@@ -13,6 +13,8 @@ STRIDES = {
     },
     # These lean on the parts of JAX that change between releases.
     "oldest": {
+        "tests/accelerate/test_keras.py::test_the_recipe": 1,
+        "tests/accelerate/test_keras.py": 0,
         "tests/accelerate/": 3,
         "tests/api/test_sharding.py": 1,
         "tests/primitives/": 2,
