@@ -4,15 +4,17 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import P, lax
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, NamedSharding
 
 import jax_cudnn_conv as jcc
 
-from ..support.meshes import mesh_of
-from ..support.platforms import run_python
+from ..support.cases import normal
+from ..support.meshes import mesh_of, place
 
 X, W, ALL = (8, 16, 16, 4), (3, 3, 4, 8), ("a", "b")
 ROWS = P(None, ALL)
+NO_ADDRESS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
 def resharded_in_a_loop(x, w):
@@ -93,29 +95,39 @@ def test_other_shardings_are_left_to_the_partitioner(program):
     assert "CustomSPMDPartitioning" in lowered(*program)
 
 
-def test_the_persistent_cache(tmp_path):
-    code = """
-        import jax, numpy as np, jax_cudnn_conv as jcc
-        jax.config.update("jax_num_cpu_devices", 4)
-        from tests.support import meshes, stand_in
-        mesh, events = meshes.mesh_of(jax.sharding.AxisType.Auto), []
-        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-
-        def hits(spec, activation):
-            arrays = np.ones((4, 8, 8), "f"), np.ones((3, 8, 8), "f")
-            inputs = meshes.place(mesh, arrays, (spec, jax.P()))
-            jax.clear_caches()
-            events.clear()
-            jax.jit(lambda x, w: jcc.conv(x, w, activation=activation)).lower(*inputs).compile()
-            return any(event.endswith("cache_hits") for event in events)
-
-        with stand_in.installed():
-            print([hits(jax.P("data"), "relu") for _ in range(2)])
-            jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
-            print([hits(jax.P(None, "data"), name) for name in ("relu", "tanh", "relu")])
-    """
+@pytest.fixture
+def hits(tmp_path, cpu_custom_calls):
+    """Whether compiling a layer finds it in a new persistent cache."""
     settings = {
-        "JAX_COMPILATION_CACHE_DIR": tmp_path,
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+        "jax_compilation_cache_dir": str(tmp_path),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        NO_ADDRESS: False,
     }
-    assert run_python(code, **settings)[0].splitlines() == ["[False, True]", "[False, False, True]"]
+    before = {name: getattr(jax.config, name) for name in settings}
+
+    def apply(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    def is_found(spec, activation):
+        inputs = place(
+            mesh_of(AxisType.Auto), (normal(0, 4, 8, 8), normal(1, 3, 8, 8)), (spec, P())
+        )
+        stored = set(tmp_path.iterdir())
+        jax.jit(lambda x, w: jcc.conv(x, w, activation=activation)).lower(*inputs).compile()
+        return set(tmp_path.iterdir()) == stored
+
+    apply(settings)
+    yield is_found
+    apply(before)
+
+
+def test_a_sharded_batch_is_found_in_the_persistent_cache(hits):
+    assert [hits(P("data"), "relu") for _ in range(2)] == [False, True]
+
+
+def test_problems_have_their_own_keys_without_the_address_of_the_callback(hits):
+    jax.config.update(NO_ADDRESS, True)
+    found = [hits(P(None, "data"), activation) for activation in ("relu", "tanh", "relu")]
+    assert found == [False, False, True]
