@@ -33,7 +33,7 @@ def _windows(eqn: JaxprEqn) -> Windows | None:
     x: Any = eqn.invars[0]
     sizes, strides = params["window_dimensions"], params["window_strides"]
     plain = set(params["base_dilation"]) == set(params["window_dilation"]) == {1}
-    padded = all(min(pair) >= 0 for pair in params["padding"])
+    padded = all(0 <= n < size for pair, size in zip(params["padding"], sizes) for n in pair)
     few = 1 < prod(sizes) <= _MAX_TAPS and all(n <= 2 * s for n, s in zip(sizes, strides))
     whole = not any(axes and size > 1 for axes, size in zip(x.aval.sharding.spec, sizes))
     usable = dtype_of(x).name in GPU_DTYPES and 0 not in shape_of(x)

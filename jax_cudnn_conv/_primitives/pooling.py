@@ -3,9 +3,10 @@
 lax's own finds the maxima again, writes four indices for each, zeroes dx and scatters into it.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial, reduce
-from itertools import product
-from math import prod
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,19 @@ class Windows(NamedTuple):
     strides: Shape
     padding: tuple[tuple[int, int], ...]
 
+    def counts(self, shape: Shape) -> Shape:
+        return tuple((n + sum(pads) - size) // by + 1 for n, size, by, pads in zip(shape, *self))
+
+    def taps(self) -> Iterator[tuple[Shape, Shape]]:
+        """In order, as how many strides each is from its window's own cell, and where in a cell."""
+        along = [
+            [divmod(tap - low, stride) for tap in range(size)]
+            for size, stride, (low, _) in zip(*self)
+        ]
+        for tap in product(*along):
+            shift, within = zip(*tap)
+            yield shift, within
+
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def max_pool(windows: Windows, x: Array) -> Array:
@@ -33,12 +47,12 @@ def max_pool(windows: Windows, x: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _with_choices(windows: Windows, x: Array) -> tuple[Array, Array]:
     """The maxima, and which tap gave each: the first of equal ones, as in lax."""
-    config = [(low, high, 0) for low, high in windows.padding]
-    padded = lax.pad(x, np.array(-np.inf, x.dtype), config)
-    taps = []
-    for tap in product(*map(range, windows.sizes)):
-        ends = [n - size + 1 + t for n, size, t in zip(padded.shape, windows.sizes, tap)]
-        taps.append(lax.slice(padded, tap, ends, windows.strides))
+    counts, taps = windows.counts(x.shape), []
+    # Taps that shared a slice of x would make XLA write it out.
+    for shift, within in windows.taps():
+        starts = (np.multiply(shift, windows.strides) + within).tolist()
+        moved = _shifted(x, starts, np.multiply(counts, windows.strides).tolist(), -np.inf)
+        taps.append(lax.slice(moved, (0,) * x.ndim, moved.shape, windows.strides))
     best, choices = taps[0], jnp.zeros_like(taps[0], jnp.int8)
     for number, values in enumerate(taps[1:], 1):
         stays = best >= values
@@ -62,29 +76,30 @@ def _with_choices_jvp(windows: Windows, primals: Any, tangents: Any) -> Any:
 
 
 def _chosen(windows: Windows, choices: Array, values: Array) -> Array:
-    """Each axis is cut into cells of one stride, so that no slice is strided: the transpose of one
-    that is would test every position."""
-    spans = [ceil_div(size, stride) for size, stride in zip(windows.sizes, windows.strides)]
-    cells = [count + span - 1 for count, span in zip(choices.shape, spans)]
-    config = [
-        (low, count * stride - n - low, 0)
-        for (low, _), count, stride, n in zip(windows.padding, cells, windows.strides, values.shape)
-    ]
-    padded = lax.pad(values, np.zeros((), values.dtype), config)
-    split = widen(padded).reshape([n for pair in zip(cells, windows.strides) for n in pair])
-    inside = tuple(range(1, split.ndim, 2))
-    numbers = np.full(np.multiply(spans, windows.strides), -1, np.int8)
-    numbers[tuple(map(slice, windows.sizes))] = np.arange(prod(windows.sizes)).reshape(
-        windows.sizes
-    )
-    numbers = numbers.reshape([n for pair in zip(spans, windows.strides) for n in pair])
+    cells = _in_cells(windows, widen(values))
+    inside = tuple(range(1, cells.ndim, 2))
+    # For each shift, which tap lies at each place in a cell.
+    numbers: dict[Shape, np.ndarray] = defaultdict(lambda: np.full(windows.strides, -1, np.int8))
+    for number, (shift, within) in enumerate(windows.taps()):
+        numbers[shift][within] = number
     terms = []
-    for shift in product(*map(range, spans)):
-        own = numbers[_cells(shift, [1] * len(shift))]
-        piece = split[_cells(shift, choices.shape)]
-        terms.append(jnp.where(jnp.expand_dims(choices, inside) == own, piece, 0).sum(inside))
+    for shift, own in numbers.items():
+        moved = _shifted(choices, tuple(-n for n in shift), cells.shape[::2], 0)
+        chosen = jnp.expand_dims(moved, inside) == np.expand_dims(own, tuple(i - 1 for i in inside))
+        picked = jnp.where(chosen, cells, 0).sum(inside)
+        terms.append(_shifted(picked, shift, choices.shape, 0))
     return sum(terms[1:], terms[0]).astype(values.dtype)
 
 
-def _cells(starts: Any, counts: Any) -> tuple[slice, ...]:
-    return tuple(s for at, n in zip(starts, counts) for s in (slice(at, at + n), slice(None)))
+def _in_cells(windows: Windows, x: Array) -> Array:
+    """Cuts each axis in two, so that no slice is strided: the transpose of one that is would test
+    every position. On several devices only pooled values then cross to a neighbour."""
+    counts = [ceil_div(n, stride) for n, stride in zip(x.shape, windows.strides)]
+    padded = _shifted(x, (0,) * x.ndim, np.multiply(counts, windows.strides).tolist(), 0)
+    return padded.reshape(list(chain(*zip(counts, windows.strides))))
+
+
+def _shifted(x: Array, starts: Shape, shape: Shape, fill: float) -> Array:
+    """An array of this shape whose first element is x[starts]."""
+    config = [(-at, n + at - size, 0) for at, n, size in zip(starts, shape, x.shape)]
+    return lax.pad(x, np.array(fill, x.dtype), config) if np.any(config) else x
