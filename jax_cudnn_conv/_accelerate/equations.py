@@ -74,6 +74,30 @@ def is_reduction(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _REDUCTIONS
 
 
+class Dense(NamedTuple):
+    """A product of an array of three axes or more with a matrix, on either side."""
+
+    data: Any
+    weights: Any
+    channel_axis: int
+    weights_axis: int  # The one that meets it.
+    order: Shape  # The data's axes as they lie in the result, with the features for the channels.
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "Dense | None":
+        if eqn.primitive.name != "dot_general":
+            return None
+        contracted, (batch, _) = eqn.params["dimension_numbers"]
+        ranks = [len(shape_of(atom)) for atom in eqn.invars]
+        if batch or len(contracted[0]) != 1 or min(ranks) != 2 or max(ranks) < 3:
+            return None
+        side = ranks.index(max(ranks))
+        (channels,), (meeting,) = contracted[side], contracted[1 - side]
+        free = [axis for axis in range(max(ranks)) if axis != channels]
+        order = (channels, *free) if side else (*free, channels)
+        return cls(eqn.invars[side], eqn.invars[1 - side], channels, meeting, order)
+
+
 def rule_source(eqn: JaxprEqn) -> str:
     """Where the function of a call with custom rules is defined."""
     return opened(eqn.params["call_jaxpr"]).debug_info.func_src_info

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import conv_general_dilated_p
@@ -15,7 +16,7 @@ from .._api.general import is_weight_gradient
 from .._model.geometry import Shape
 from . import views
 from .dataflow import Dataflow
-from .equations import has_static_shape, is_elementwise, is_view, shape_of
+from .equations import Dense, has_static_shape, is_elementwise, is_view, shape_of
 from .views import Part, View
 
 # Their first operand's axes are their result's, though not as long.
@@ -102,22 +103,19 @@ def _carrying(eqn: JaxprEqn) -> list[Any]:
         atoms = [atom for atom in eqn.invars if shape_of(atom) == shape]
     elif is_view(eqn):
         atoms = eqn.invars[:1]
-    elif eqn.primitive.name in _KEEP_AXES or _is_dense_layer(eqn):
+    elif eqn.primitive.name in _KEEP_AXES:
         rank = len(shape_of(eqn.outvars[0]))
         atoms = [atom for atom in eqn.invars[:1] if len(shape_of(atom)) == rank]
+    elif dense := Dense.of(eqn):
+        atoms = [dense.data]
     else:
         return []
     return list(filter(_has_elements, atoms)) if _has_elements(eqn.outvars[0]) else []
 
 
-def _is_dense_layer(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name != "dot_general":
-        return False
-    (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
-    return tuple(contracted) == (len(shape_of(eqn.invars[0])) - 1,) and not batch
-
-
 def _onward(frame: Frame, eqn: JaxprEqn) -> Frame | None:
+    if dense := Dense.of(eqn):
+        frame = frame._replace(view=tuple(frame.view[axis] for axis in dense.order))
     if not is_view(eqn):
         return frame.resized(shape_of(eqn.outvars[0]))
     view = views.forward(frame.view, eqn)
@@ -125,6 +123,8 @@ def _onward(frame: Frame, eqn: JaxprEqn) -> Frame | None:
 
 
 def _backward(frame: Frame, eqn: JaxprEqn, operand: Var) -> Frame | None:
+    if dense := Dense.of(eqn):
+        frame = frame._replace(view=tuple(frame.view[axis] for axis in np.argsort(dense.order)))
     if not is_view(eqn):
         return frame.resized(shape_of(operand))
     view = views.backward(frame.view, eqn)

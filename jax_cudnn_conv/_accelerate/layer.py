@@ -82,6 +82,8 @@ class Layer:
             lhs = views.arrange(lhs, self.lhs.view, self.lhs_shape)
         for view in self.rhs_views:
             rhs = bind(view, rhs)
+        if rhs.ndim < lhs.ndim:  # A dense layer's have no window.
+            rhs = jnp.expand_dims(rhs, range(rhs.ndim, lhs.ndim))
         rest = iter(operands)
         before, after = ([self._applied(s, rest) for s in v] for v in (self.before, self.after))
         fusion = Fusion(before, after, dtype_of(self.result))

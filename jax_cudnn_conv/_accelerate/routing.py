@@ -13,6 +13,7 @@ from jax.extend.core.primitives import conv_general_dilated_p
 from .._api import general
 from .._model.options import current_options
 from .dataflow import Dataflow
+from .dense import match_dense
 from .epilogue import take_epilogue
 from .equations import (
     WITH_RULES,
@@ -53,25 +54,23 @@ def substitute(implementation: str | None, jaxpr: Any, tangents: int = 0) -> Any
         spans = open_jits(jaxpr, is_staging())
     eqns = [eqn for span in spans for eqn in span.eqns]
     flow = Dataflow(eqns, jaxpr.outvars, jaxpr.invars[len(jaxpr.invars) - tangents :])
+    frames = {} if implementation == "xla" else frames_of(flow)
     changes: dict[int, list[JaxprEqn]] = {}
     for position, eqn in enumerate(eqns):
+        layer = None
         if eqn.primitive is not conv_general_dilated_p:
             if _may_convolve(eqn):
                 changes[position] = [defer(eqn, partial(_run_nested, eqn, implementation))]
+            layer = match_dense(flow, frames, position)
         elif not (reason := _reason_for_lax(eqn)):
             layer = _match_layer(flow, position)
-            run = noted(partial(_run_layer, layer, implementation), flow, layer)
-            changes |= {at: [] for at in layer.positions}
-            changes[max(layer.positions)] = [
-                defer(eqn, run, invars=layer.inputs, outvars=[layer.result])
-            ]
         elif implementation == "cudnn":
             raise ValueError(
                 f'implementation="cudnn" cannot run this: {reason}. Pass None to run it in lax.'
             )
-    if implementation != "xla":
-        frames = frames_of(flow)
-        changes |= replace_norms(flow, frames) | replace_pools(flow, frames)
+        if layer:
+            changes |= _replace_layer(flow, eqn, layer, implementation)
+    changes |= replace_norms(flow, frames) | replace_pools(flow, frames)
     return jaxpr.replace(eqns=close_jits(spans, changes, jaxpr.outvars))
 
 
@@ -99,10 +98,19 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
         take_float32_weights(flow, layer)
         flow.claimed.update(layer.positions)
         take_epilogue(flow, layer)
+    return layer
+
+
+def _replace_layer(
+    flow: Dataflow, eqn: JaxprEqn, layer: Layer, implementation: str | None
+) -> dict[int, list[JaxprEqn]]:
+    last = max(layer.positions)
     flow.claimed.update(layer.positions)
     # Its inputs may lie behind equations that stay free, and no later layer may swallow them.
-    flow.add_reader(max(layer.positions), layer.inputs)
-    return layer
+    flow.add_reader(last, layer.inputs)
+    run = noted(partial(_run_layer, layer, implementation), flow, layer)
+    new = defer(eqn, run, invars=layer.inputs, outvars=[layer.result])
+    return {position: [] for position in layer.positions} | {last: [new]}
 
 
 def _run_layer(layer: Layer, implementation: str | None, *inputs: Array) -> list[Array]:
