@@ -36,11 +36,12 @@ def _copies_groups(problem: Problem) -> bool:
 
 
 def _copies_for_tf32(problem: Problem, operands: int) -> bool:
-    """cuDNN's TF32 engines from before Hopper work on copies. For a grouped wgrad, and for some
-    small ones, they are all that Hopper is offered."""
+    """cuDNN's TF32 engines from before Hopper work on copies. They may be all that Hopper is
+    offered too, for a dilated layer and for a grouped or small wgrad."""
     g = problem.geometry
     grouped = g.groups > 1 and not g.depthwise
-    on_hopper_too = problem.op == "wgrad" and (grouped or operands <= _SMALL)
+    dilated = g.rank > 1 and any(axis.dilation > 1 for axis in g.axes) and not route(problem).hopper
+    on_hopper_too = dilated or (problem.op == "wgrad" and (grouped or operands <= _SMALL))
     tf32 = problem.tensor_cores and problem.dtype.itemsize == 4 and not route(problem).stencil
     return tf32 and (problem.architecture.tf32_copies or on_hopper_too)
 

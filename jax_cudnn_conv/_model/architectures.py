@@ -36,7 +36,7 @@ ARCHITECTURES = {
         Architecture(
             90, 227 * _KIB, 144, 14, workspace_mib=24, tf32_copies=False, tma_and_wgmma=True
         ),
-        Architecture(100, 227 * _KIB, 160, 28, tf32_copies=False),
+        Architecture(100, 227 * _KIB, 160, 28, workspace_mib=96, tf32_copies=False),
         Architecture(120, 99 * _KIB, 192, 2),
     )
 }
@@ -44,7 +44,7 @@ ARCHITECTURES = {
 # For a program whose GPU is not known. What is stated for Hopper runs in cuDNN on the others,
 PORTABLE = ARCHITECTURES[90]
 # so an export, which may meet any of them, has their room.
-EXPORTED = PORTABLE._replace(workspace_mib=64, tf32_copies=True)
+EXPORTED = PORTABLE._replace(workspace_mib=96, tf32_copies=True)
 
 
 def architecture_of(capability: int) -> Architecture:

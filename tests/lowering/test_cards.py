@@ -32,6 +32,23 @@ def test_a_window_is_banded_only_where_tensor_cores_repay_the_zeros():
     assert banded == [75, 80, 90, 100]
 
 
+def test_a_dilation_is_undone_where_there_are_no_tensor_cores():
+    problem = bare_problem(Geometry(4, 64, 64, (Axis(32, 32, 3, 1, 2, 2),) * 2), "float32")
+    assert [calls_on(c, problem)[0]["dilation"] for c in (75, 80)] == [[1, 1], [2, 2]]
+
+
+def test_a_dgrad_of_patches_keeps_both_strides_except_on_hopper():
+    problem = bare_problem(Geometry(4, 64, 64, (Axis(32, 16, 2, 2),) * 2), "bfloat16", "x")
+    assert [calls_on(c, problem)[0]["strides"] for c in (80, 90)] == [[2, 2], [2, 1]]
+
+
+def test_a_t4_gets_even_padding_for_what_it_widens_to_float32():
+    geometry = Geometry(4, 128, 128, (Axis(32, 16, 3, 2),) * 2, 2)
+    problem = bare_problem(geometry, "float16", "w").with_wide_dw()
+    calls = [calls_on(capability, problem)[0] for capability in (75, 80)]
+    assert [(c["dtype"], c["x_size"][0]) for c in calls] == [("float32", 33), ("float32", 32)]
+
+
 def test_only_tf32_has_room_for_copies_and_only_where_cudnn_makes_them():
     def has_room(capability, dtype):
         problem = bare_problem(square(256), dtype)
