@@ -15,6 +15,8 @@ from .formulas import Algebra, Formula
 
 INPUT = Formula.variable("input")
 OPERAND = Formula.variable("operand")
+# The formulas are kept for the process, so they must not depend on the first caller's mesh.
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 # Identities that a formula does not see. Each has the row's derivative, at a kink too.
 _OTHER_SPELLINGS: list[tuple[str, Callable[..., Array]]] = [
@@ -34,10 +36,11 @@ def has_parameter(kind: str) -> bool:
 def _traced(dtype: jnp.dtype) -> list[tuple[str, Any]]:
     z, parameter = jax.ShapeDtypeStruct((2,), dtype), jax.ShapeDtypeStruct((), dtype)
     rows = [(kind, row.function) for kind, row in ACTIVATIONS.items()]
-    return [
-        (kind, jax.make_jaxpr(function)(*(z, parameter)[: 1 + has_parameter(kind)]))
-        for kind, function in rows + _OTHER_SPELLINGS
-    ]
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        return [
+            (kind, jax.make_jaxpr(function)(*(z, parameter)[: 1 + has_parameter(kind)]))
+            for kind, function in rows + _OTHER_SPELLINGS
+        ]
 
 
 @cache
@@ -51,10 +54,11 @@ def known_rule_sources() -> frozenset[str]:
 def kinds_by_formula(dtype: jnp.dtype, parameter: Formula | None) -> dict[Formula | None, str]:
     """The activations of INPUT that take no parameter, or else those that take this one."""
     operands = [INPUT, parameter] if parameter else [INPUT]
-    found = {
-        Algebra(dtype).of_jaxpr(jaxpr, operands): kind
-        for kind, jaxpr in _traced(dtype)
-        if has_parameter(kind) == bool(parameter)
-    }
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        found = {
+            Algebra(dtype).of_jaxpr(jaxpr, operands): kind
+            for kind, jaxpr in _traced(dtype)
+            if has_parameter(kind) == bool(parameter)
+        }
     found.pop(None, None)
     return found

@@ -14,6 +14,7 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv._accelerate import templates
 from jax_cudnn_conv._model.kinds import ACTIVATIONS
 from jax_cudnn_conv._model.steps import MAX_STEPS
 from jax_cudnn_conv._primitives.convolution import conv_p
@@ -302,3 +303,8 @@ def test_steps_on_a_mesh():
         args = jax.device_put((X, W, B), (P("d"), P(), P()))
         assert steps(fn, *args) == expected
         assert_trees_close(*(jax.jit(f)(*args) for f in (jcc.accelerate(fn), fn)))
+        for remembered in (templates._traced, templates.kinds_by_formula):
+            remembered.cache_clear()
+        assert steps(lambda *args: fn(*args), *args) == expected
+    # The activations' formulas have now been made on that mesh.
+    assert steps(fn, X, W, B) == expected
