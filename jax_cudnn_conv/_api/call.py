@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from .._lowering.slicing import MAX_BYTES
-from .._lowering.spmd.split import factors_of
 from .._model.geometry import Shape
 from .._model.problem import Problem
 from .._model.steps import Step, operand_name
@@ -140,10 +138,6 @@ def _specs(call: Call, mesh: AbstractMesh | None, a: Array, b: Array) -> list[Sp
     ]
     if call.out_sharding is not None:
         return [*specs, call.layouts[2].enter_spec(spec_of(call.out_sharding, a.ndim), g.groups)]
-    given: dict[str | None, Any] = {}
-    for role, spec in zip(problem.operands, specs):
-        for factor, axes in zip(factors_of(g, role)[1:], spec):
-            if factor and axes:
-                given.setdefault(factor, axes)
-    wanted = map(given.get, factors_of(g, problem.result)[1:])
+    # Programs rely on a result's type, so this default stays: its features are whole.
+    wanted = [None] * a.ndim if problem.op == "wgrad" else [*specs[0][:-1], None]
     return [*specs, following(mesh, wanted, problem.result_shape[1:])]

@@ -228,13 +228,12 @@ def test_sharded_channels_need_no_out_sharding_although_lax_asks_for_one():
 @pytest.mark.parametrize(
     ("case", "x", "w", "y"),
     [
-        (DENSE, P("a"), P(None, None, None, "b"), P("a", None, None, "b")),
-        (DENSE, P("a"), P(None, None, None, "a"), P("a", None, None, None)),
-        (LAYERS["depthwise"], P(None, "a", None, "b"), P(), P(None, "a", None, "b")),
-        (LAYERS["transposed"], P(), P(None, None, "b"), P(None, None, None, "b")),
+        (DENSE, P("a"), P(None, None, None, "b"), P("a", None, None, None)),
+        (LAYERS["depthwise"], P(None, "a", None, "b"), P(), P(None, "a", None, None)),
+        (LAYERS["transposed"], P(), P(None, None, "b"), P(None, None, None, None)),
     ],
 )
-def test_the_result_follows_the_operands_on_an_explicit_mesh(case, x, w, y):
+def test_by_default_an_explicit_result_follows_the_batch_and_spatial_axes(case, x, w, y):
     mesh = mesh_of(AxisType.Explicit, (2, 2), ("a", "b"))
     with jax.set_mesh(mesh):
         inputs = place(mesh, case.inputs(), (x, w, P()))

@@ -54,11 +54,12 @@ def training_step(function, *inputs):
 @pytest.mark.parametrize("sharded", SHARDINGS)
 def test_a_block_with_a_norm(kind, sharded):
     (of_x, of_parameters, of_y), mesh = SHARDINGS[sharded], mesh_of(kind, names=("d",))
-    stock = partial(in_lax, out_sharding=of_y if kind == AxisType.Explicit else None)
+    out_sharding = of_y if kind == AxisType.Explicit else None
+    stock = partial(in_lax, out_sharding=out_sharding)
     blocks = [
         partial(block, stock),
         jcc.accelerate(partial(block, stock)),
-        partial(block, partial(jcc.conv, precision="highest")),
+        partial(block, partial(jcc.conv, precision="highest", out_sharding=out_sharding)),
     ]
     with jax.set_mesh(mesh):
         inputs = place(mesh, [X, *PARAMETERS], [of_x, *of_parameters])
