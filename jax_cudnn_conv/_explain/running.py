@@ -10,7 +10,7 @@ from .._accelerate.capture import Captured
 from .._accelerate.modes import Mode, mode
 from .._api.tracing import ARRAYS
 from .._primitives.sharded import recording
-from .._runtime import is_nvidia
+from .._runtime import architecture, is_nvidia
 from .calls import planned_rows, tuned_rows
 from .cards import card_named, card_of
 from .names import named
@@ -39,7 +39,7 @@ def explain(fn: Callable[..., Any] | Any = ..., /, *args: Any, **kwargs: Any) ->
             traced.finish(outputs)
         devices = marker.sharding.device_set
         gpu = next(filter(is_nvidia, devices), None)
-        card = gpu and card_of(gpu.device_kind, gpu.compute_capability)
+        card = gpu and card_of(gpu.device_kind, str(architecture(gpu).capability))
         target = Target(card, tuned_rows, sharded)
         return Report(_rows(program, arrays, target, len(devices)), card)
 
