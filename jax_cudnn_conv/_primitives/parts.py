@@ -82,7 +82,7 @@ def backward(
         gradients["w"] = convolve(wgrad, {"a": sides["x"], "w": sides["y"]})[0]
     elif "w" in wanted:
         gradients["w"] = make(linear, "w", {problem.result: dz, a: _activated(problem, named["a"])})
-    if in_order and "w" in wanted and "a" in wanted:
+    if in_order and "w" in wanted and "a" in wanted and not problem.geometry.empty:
         # Where a rewrite copies dz, both passes must go on sharing that copy.
         if any(rewrite(linear.making(a)) for rewrite in REWRITES):
             w, gradients["w"] = lax.optimization_barrier((w, gradients["w"]))
