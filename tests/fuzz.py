@@ -13,6 +13,8 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import nullcontext
+from functools import partial
+from math import prod
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +22,9 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
+from .support import norms
 from .support.blocks import Block, random_block
-from .support.cases import as_if_copies_were_large, as_if_large, assert_close, random_case
+from .support.cases import as_if_copies_were_large, as_if_large, assert_close, normal, random_case
 
 COPIES = 3
 
@@ -113,6 +116,38 @@ def forward_mode(case):
     assert_close(np.asarray(found, np.float64) * keep, expected * keep, case.kind, scale=2.0)
 
 
+def normalised(case):
+    """A norm and a gate of a copy of x, through `accelerate`."""
+    *_, channels = shape = case.x
+    groups = (None, 1, channels)[sum(shape) % 3]
+
+    def block(x, scale, shift):
+        copy = jnp.eye(channels).reshape(*[1] * case.rank, channels, channels)
+        y = norms.block(x, copy, scale, shift, groups=groups, centred=len(x) % 2)
+        return y * jax.nn.sigmoid(y.mean(range(1, y.ndim - 1), keepdims=True))
+
+    def step(fn, dy, *inputs):
+        y, pullback = jax.vjp(fn, *inputs)
+        return y, *pullback(dy)
+
+    dy, x = (normal(seed, *shape, dtype=case.dtype) for seed in range(2))
+    inputs = dy, x, *(1 + normal(seed, channels, scale=0.2) for seed in (2, 3))
+    with jax.default_matmul_precision("highest"):
+        found = jax.jit(partial(step, jcc.accelerate(block)))(*inputs)
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(partial(step, block))(*map(np.float64, inputs))
+    noise = np.sqrt(x.size / channels)
+    for value, wanted, scale in zip(found, expected, (1, 1, noise, noise), strict=True):
+        assert_close(
+            value, wanted, value.dtype.name if value.ndim > 1 else _sums(case), scale=scale
+        )
+
+
+def _sums(case):
+    """The scale and the shift are float32, and their gradients sum values of the data's dtype."""
+    return "float32" if case.dtype == "float64" else case.dtype
+
+
 TRANSFORMATIONS = (
     *[gradient] * 3,
     cancelling,
@@ -129,6 +164,8 @@ def run(seed):
     rng = np.random.default_rng(seed)
     case = random_block(rng) if rng.integers(4) else random_case(rng)
     transformation = TRANSFORMATIONS[rng.integers(len(TRANSFORMATIONS))]
+    if seed % 12 == 11 and prod(case.x[1:-1]) >= 16:
+        transformation = normalised
     # Tuning takes most of the time, and choosing by rule has to be right too.
     options = jcc.options(autotune=bool(rng.integers(16) == 0))
     sizes = as_if_large() if rng.integers(2) else nullcontext()
@@ -179,18 +216,18 @@ def failures(seeds, jobs, attempt=_failure):
         threads.shutdown(cancel_futures=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(doc=__doc__, attempt=_failure, module="tests.fuzz"):
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--jobs", type=int, default=1, help="processes, which share the GPU")
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     failed, seeds = 0, range(args.first, args.first + args.count)
-    for done, failure in enumerate(failures(seeds, args.jobs), 1):
+    for done, failure in enumerate(failures(seeds, args.jobs, attempt), 1):
         if failure:
             failed += 1
-            print(failure, flush=True)
+            print(failure.replace("tests.fuzz", module), flush=True)
         if done % 100 == 0 or done == args.count:
             print(f"{done - failed} passed, {failed} failed", flush=True)
     return 1 if failed else 0

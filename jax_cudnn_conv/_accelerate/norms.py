@@ -24,7 +24,7 @@ from .equations import allowing, defer, dtype_of, shape_of
 from .frames import Frame, Frames
 from .layer import FoundStep
 from .placement import run_as_typed
-from .sources import Source
+from .sources import Source, is_widening
 
 Changes = dict[int, list[JaxprEqn]]
 
@@ -43,6 +43,8 @@ def replace_norms(flow: Dataflow, frames: Frames) -> Changes:
         if not (readers and usable and prod(frame.shape[1:-1]) >= _MIN_POSITIONS):
             continue
         flow.anchor, ends = min(readers), set[Var]()
+        if (maker := flow.free_maker(root)) and is_widening(maker):
+            continue  # XLA would write the wider copy just for our pass.
         tree = Branches(flow, root, frame, ends)
         while tree.sums and (better := set(tree.better_ends())):
             tree = Branches(flow, root, frame, ends := ends | better)
