@@ -103,8 +103,7 @@ def _primitive_rows(eqn: JaxprEqn, target: Target, devices: int) -> list[Row]:
     if eqn.primitive is totals_p:
         return [_as_statistics(row, eqn) for row in rows]
     if eqn.primitive is not conv_p or not problem:
-        # Callers unpack a layer's rows, so wgrad stays last although it runs before dgrad.
-        return sorted(rows, key=lambda row: row.operation == "wgrad")
+        return rows
     if rows:
         return [_with_steps_left_out(rows[0], problem), *rows[1:]]
     if problem.op == "wgrad" and problem.geometry.copies > 1:

@@ -48,9 +48,9 @@ def _tangent(problem: Problem, dots: Named, known: Mapping[str, Any]) -> Array:
 
 
 def _backward_in_parts(
-    *operands: Array, problem: Problem, names: Names, wanted: Names
+    *operands: Array, problem: Problem, names: Names, wanted: Names, fused: bool = False
 ) -> list[Array]:
-    gradients = parts.backward(problem, wanted, dict(zip(names, operands)), fused=False)
+    gradients = parts.backward(problem, wanted, dict(zip(names, operands)), fused=fused)
     return [gradients[name] for name in wanted]
 
 
@@ -67,9 +67,7 @@ def _backward_on_gpu(
         if results := gpu_backward.one_pass_backward(problem, rounded, bias_dtype, devices=devices):
             gradients = dict(zip(("a", "w", BIAS), results)) | given
             return [gradients[name].astype(_input_type(problem, name)[1]) for name in wanted]
-    # On several devices dw is summed over them, which the rest must not wait for.
-    found = parts.backward(problem, wanted, named, fused=True, in_order=devices == 1)
-    return [found[name] for name in wanted]
+    return _backward_in_parts(*operands, problem=problem, names=names, wanted=wanted, fused=True)
 
 
 def _tangent_in_parts(*operands: Array, problem: Problem, names: Names, **_: Any) -> list[Array]:

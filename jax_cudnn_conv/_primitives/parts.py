@@ -4,10 +4,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from jax import Array, lax
+from jax import Array
 
 from .._lowering import lax_steps
-from .._lowering.rewrites import REWRITES
 from .._model.dtypes import widen
 from .._model.problem import Problem
 from .._model.steps import Derivative, operand_name
@@ -51,19 +50,8 @@ def _activated(problem: Problem, a: Array) -> Array:
     return lax_steps.values(problem.prologue, a)[-1].astype(a.dtype) if problem.prologue else a
 
 
-def backward(
-    problem: Problem,
-    wanted: Collection[str],
-    named: Named,
-    *,
-    fused: bool,
-    in_order: bool = False,
-) -> Named:
-    """If `fused`, the prologue goes into dgrad and wgrad, which can then only be lowered.
-
-    `in_order` makes dgrad wait for wgrad. XLA is free to leave every wgrad until the end, and then
-    keeps each layer's x and dy for it.
-    """
+def backward(problem: Problem, wanted: Collection[str], named: Named, *, fused: bool) -> Named:
+    """If `fused`, the prologue goes into dgrad and wgrad, which can then only be lowered."""
     linear, (a, _) = problem.for_gradients(), problem.operands
     of_steps = tuple(dict.fromkeys("z" if name in ("a", "w") else name for name in wanted))
     gradients = pull_back(
@@ -74,20 +62,7 @@ def backward(
         problem.implementation,
     )
     dz: Any = gradients.get("z")
-    w: Any = named.get("w")
     fused = fused and bool(problem.prologue) and linear.dtype == problem.dtype
-    if "w" in wanted and fused:
-        sides = {problem.result: dz, a: named["a"]}
-        wgrad = linear.making("w").but(prologue=problem.prologue, prologue_of=a)
-        gradients["w"] = convolve(wgrad, {"a": sides["x"], "w": sides["y"]})[0]
-    elif "w" in wanted:
-        gradients["w"] = make(linear, "w", {problem.result: dz, a: _activated(problem, named["a"])})
-    if in_order and "w" in wanted and "a" in wanted and not problem.geometry.empty:
-        # Where a rewrite copies dz, both passes must go on sharing that copy.
-        if any(rewrite(linear.making(a)) for rewrite in REWRITES):
-            w, gradients["w"] = lax.optimization_barrier((w, gradients["w"]))
-        else:
-            dz, gradients["w"] = lax.optimization_barrier((dz, gradients["w"]))
     if "a" in wanted and fused:
         steps = [
             replace(s, extent="full", dtype=linear.dtype, pulls_back=True) for s in problem.prologue
@@ -95,10 +70,16 @@ def backward(
         inputs = lax_steps.values(problem.prologue[:-1], named["a"])
         operands = {operand_name(i): x.astype(linear.dtype) for i, x in enumerate(inputs)}
         dgrad = linear.making(a).but(epilogue=tuple(steps))
-        gradients["a"] = convolve(dgrad, {"a": dz, "w": w, **operands})[0]
+        gradients["a"] = convolve(dgrad, {"a": dz, "w": named["w"], **operands})[0]
     elif "a" in wanted:
-        da = make(linear, a, {problem.result: dz, "w": w})
+        da = make(linear, a, {problem.result: dz, "w": named["w"]})
         gradients["a"] = _through_prologue(problem, da, named["a"]) if problem.prologue else da
+    if "w" in wanted and fused:
+        sides = {problem.result: dz, a: named["a"]}
+        wgrad = linear.making("w").but(prologue=problem.prologue, prologue_of=a)
+        gradients["w"] = convolve(wgrad, {"a": sides["x"], "w": sides["y"]})[0]
+    elif "w" in wanted:
+        gradients["w"] = make(linear, "w", {problem.result: dz, a: _activated(problem, named["a"])})
     return gradients
 
 

@@ -148,8 +148,7 @@ def test_a_forced_stencil_engine_keeps_the_calls_that_it_can_run():
 def test_many_per_example_gradients_are_one_call_without_copies_of_the_data(backend):
     step, inputs = per_example(33)
     assert cuda_calls(step, *inputs) == dict.fromkeys(["fprop", "bias_grad", "dgrad", "wgrad"], 1)
-    (wgrad,) = (text for text in problems_in(cuda_text(step, *inputs)) if '"op":"wgrad"' in text)
-    assert '"copies":33' in wgrad
+    assert '"copies":33' in problems_in(cuda_text(step, *inputs))[-1]
     found = jax.device_get(jax.jit(step)(*inputs))
     for i, (x, dy) in enumerate(zip(inputs[0], inputs[3])):
         EXAMPLE.compare([a[i] for a in found], EXAMPLE.expected(x, *inputs[1:3], dy), dy)

@@ -142,10 +142,3 @@ def test_lowering_is_the_same_in_every_process_and_loads_no_cudnn():
         PYTHONHASHSEED=7,
     )
     assert out == cuda_text(DENSE.step, *DENSE.inputs())
-
-
-def test_wgrad_runs_before_dgrad_and_is_reported_after_it():
-    step, inputs = gradient(DENSE), DENSE.inputs()[:3]
-    text = cuda_text(step, *inputs)
-    assert text.index("wgrad_v1") < text.index("optimization_barrier") < text.index("dgrad_v1")
-    assert [row.operation for row in jcc.plan("H100", step, *inputs)][-2:] == ["dgrad", "wgrad"]
