@@ -29,7 +29,9 @@ ARCHITECTURES = {
     for row in (
         # The cuDNN versions that we accept have no tensor-core engine left for Volta.
         Architecture(70, 96 * _KIB, 84, 8, tensor_cores=(), cudnn_dtypes=()),
-        Architecture(75, 64 * _KIB, 72, 8, ("float16",), ("float16", "float32", "float64")),
+        Architecture(
+            75, 64 * _KIB, 72, 8, ("float16",), ("float16", "float32", "float64"), workspace_mib=72
+        ),
         Architecture(80, 163 * _KIB, 128, 16),
         Architecture(86, 99 * _KIB, 84, 2),
         Architecture(89, 99 * _KIB, 144, 2),
