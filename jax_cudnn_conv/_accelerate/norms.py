@@ -3,27 +3,23 @@
 The arithmetic between the two is on small arrays, and stays as the user wrote it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
-from .._api import passes
-from .._model.dtypes import GPU_DTYPES, sum_dtype, widen
+from .._model.dtypes import GPU_DTYPES, sum_dtype
 from .._model.steps import Step, Steps
-from .._primitives.standalone import through_steps
 from . import views
 from .activations import activation_after
 from .branches import Branch, Branches, are_same
 from .dataflow import Dataflow
-from .equations import allowing, defer, dtype_of, shape_of
-from .frames import Frame, Frames
+from .equations import defer, dtype_of, shape_of
+from .frames import Frames
 from .layer import FoundStep
-from .placement import run_as_typed
+from .norm_passes import Job, Sum, Sums, Written, add_residual, run_pass, widened
 from .sources import Source, is_widening
 
 Changes = dict[int, list[JaxprEqn]]
@@ -78,27 +74,29 @@ def _replace(tree: Branches) -> Changes:
     changes: Changes = {position: [] for position in removed}
     wide = Var(root.aval.update(dtype=sum_dtype(dtype_of(root)), weak_type=False))
 
-    def put(position: int, steps: Sequence[FoundStep], run: Any, outvars: list[Var]) -> None:
+    def put(position: int, steps: Sequence[FoundStep], job: Job, outvars: list[Var]) -> None:
         invars = [root, wide, *(s.operand.atom for s in steps if isinstance(s.operand, Source))]
         flow.add_reader(position, invars)
-        run = partial(_run, run, tree.frame, steps, [var.aval for var in outvars])
+        run = partial(run_pass, job, tree.frame, steps, [var.aval for var in outvars])
         changes[position] = [defer(flow.eqns[position], run, invars=invars, outvars=outvars)]
 
     for value in results:
         branch = tree.values[value]
-        run = partial(_apply, branch.view, dtype_of(value))
-        put(branch.positions[-1], branch.steps, run, [value])
+        put(branch.positions[-1], branch.steps, Written(branch.view, dtype_of(value)), [value])
     for steps, positions in _passes(tree):
-        sums = [(flow.eqns[at], tree.values[tree.sums[at]]) for at in positions]
-        outvars = [eqn.outvars[0] for eqn, _ in sums]
-        put(positions[0], steps, partial(_sum, tree.frame, sums), outvars)
+        sums = tuple(_sum(flow.eqns[at], tree.values[tree.sums[at]]) for at in positions)
+        put(positions[0], steps, Sums(sums), [flow.eqns[at].outvars[0] for at in positions])
     first = min(removed)
-    widening = defer(flow.eqns[first], _widened, invars=[root], outvars=[wide])
+    widening = defer(flow.eqns[first], widened, invars=[root], outvars=[wide])
     changes[first].insert(0, widening)
     flow.claimed.update(removed)
     for value in results:
         changes |= _after_residual(flow, value)
     return changes
+
+
+def _sum(eqn: JaxprEqn, branch: Branch) -> Sum:
+    return Sum(branch.view, tuple(eqn.params["axes"]), dtype_of(eqn.outvars[0]), bool(branch.steps))
 
 
 def _passes(tree: Branches) -> list[tuple[Sequence[FoundStep], list[int]]]:
@@ -134,60 +132,5 @@ def _after_residual(flow: Dataflow, value: Var) -> Changes:
             return {}
         positions, result = [position, *found.positions], found.result
     flow.claimed.update(positions)
-    new = defer(eqn, partial(_add, steps, result.aval), outvars=[result])
+    new = defer(eqn, partial(add_residual, steps, result.aval), outvars=[result])
     return {at: [] for at in positions} | {positions[-1]: [new]}
-
-
-def _widened(x: Array) -> list[Array]:
-    with allowing(x.dtype):
-        return [widen(jnp.asarray(x))]
-
-
-def _add(steps: Steps, aval: Any, *terms: Array) -> list[Array]:
-    def run(first: Array, second: Array) -> list[Array]:
-        z = (first + second)[None]
-        return [through_steps(steps, z, z, {}, aval.dtype)[0]]
-
-    return run_as_typed(run, terms, [aval])
-
-
-def _run(
-    run: Callable[..., list[Array]],
-    frame: Frame,
-    steps: Sequence[FoundStep],
-    avals: Sequence[Any],
-    *inputs: Array,
-) -> list[Array]:
-    def arranged(x: Array, wide: Array, *operands: Array) -> list[Array]:
-        rest = iter(operands)
-        applied = [step.applied(rest, frame.shape, wide.dtype, wide=True) for step in steps]
-        return run(passes.Data(frame.arrange(x), frame.arrange(wide)), applied)
-
-    return run_as_typed(arranged, inputs, avals)
-
-
-def _apply(view: views.View, dtype: jnp.dtype, data: passes.Data, applied: Any) -> list[Array]:
-    return [views.restore(passes.through_steps(data, applied, dtype), view)]
-
-
-def _sum(
-    frame: Frame, sums: Sequence[tuple[JaxprEqn, Branch]], data: passes.Data, applied: Any
-) -> list[Array]:
-    by_sample = any(
-        part.axis == 0 and axis not in eqn.params["axes"]
-        for eqn, branch in sums
-        for axis, parts in enumerate(branch.view)
-        for part in parts
-    )
-    if applied or not any(branch.steps for _, branch in sums):
-        found = [passes.total(data, applied, by_sample)] * 2
-    else:
-        found = passes.moments(data, by_sample)
-    left = {len(frame.shape) - 1, *[0] * (len(found[0]) > 1)}
-
-    def finish(eqn: JaxprEqn, branch: Branch) -> Array:
-        view = tuple(tuple(part for part in parts if part.axis in left) for parts in branch.view)
-        totals = views.restore(found[bool(branch.steps)], view)
-        return totals.sum(eqn.params["axes"]).astype(dtype_of(eqn.outvars[0]))
-
-    return [finish(*one) for one in sums]

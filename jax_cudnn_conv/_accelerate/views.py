@@ -121,15 +121,20 @@ def arrange(array: Array, view: View, shape: Shape) -> Array:
             sparse += [1, part.size]
             dense += [rest // (part.step * part.size), part.size]
             rest = part.step
-    ordered = jnp.reshape(array, [part.size for part in parts]).transpose(order)
+    ordered = _permuted(array, [part.size for part in parts], order)
     if dense != sparse:
-        ordered = jnp.broadcast_to(ordered.reshape(sparse), dense)
-    return ordered.reshape(final)
+        ordered = jnp.broadcast_to(jnp.reshape(ordered, sparse), dense)
+    return jnp.reshape(ordered, final)
 
 
 def restore(array: Array, view: View) -> Array:
     """Undoes `arrange`, for a view that has all the parts of an axis or none."""
     parts = list(chain(*view))
     order = sorted(range(len(parts)), key=lambda i: (parts[i].axis, -parts[i].step))
-    ordered = array.reshape([parts[i].size for i in order]).transpose(np.argsort(order))
+    ordered = _permuted(array, [parts[i].size for i in order], np.argsort(order).tolist())
     return ordered.reshape([prod(part.size for part in own) for own in view])
+
+
+def _permuted(array: Array, sizes: Sequence[int], order: list[int]) -> Array:
+    """In any shape."""
+    return array if order == sorted(order) else jnp.reshape(array, sizes).transpose(order)

@@ -12,7 +12,7 @@ from .._model.geometry import Shape
 from .._model.steps import SLOPE, TOTAL, Derivative, Extent, Step, Steps, operand_name
 from . import workspace
 from .custom_call import custom_call, describe_steps, gradient_role
-from .rewrites import map_back
+from .rewrites.restatement import Map, map_back
 from .slicing import share
 
 
@@ -23,6 +23,7 @@ class _Matrices:
         self._copies, batch, *spatial, self.features = shape
         self._of_copies, self._of_batch = share(self._copies, batch, devices)
         self._runs = batch if by_sample else self._of_batch  # Of one copy's batch.
+        self._keeps_order = 1 in (self._copies, self._of_batch)
         self.slices = self._of_copies * self._of_batch
         self.count = self._copies // self._of_copies * self._runs // self._of_batch
         self.rows = batch // self._runs * prod(spatial)
@@ -34,13 +35,22 @@ class _Matrices:
         return self._slices(array, self.shape(True))
 
     def spread(self, operand: Array) -> Array:
+        if operand.size == self._copies * self._runs * self.features:
+            return self._slices(operand, self.shape(False))
         rows = operand.reshape(self._copies, -1, self.features)
         whole = jnp.broadcast_to(rows, (self._copies, self._runs, self.features))
         return self._slices(whole, self.shape(False))
 
     def _slices(self, array: Array, shape: Shape) -> Array:
+        if self._keeps_order:
+            return array.reshape(self.slices, *shape)
         parts = array.reshape(self._copies, self._of_batch, -1, self.features).swapaxes(0, 1)
         return parts.reshape(self.slices, *shape)
+
+    def join(self, cut: Map, shape: Shape, result: Array) -> Array:
+        if self._keeps_order and result.size == prod(shape):
+            return result.reshape(shape)
+        return map_back(cut, shape, result)
 
 
 def totals(
@@ -133,7 +143,7 @@ def _call(
     outputs = {"dz" if n == "z" else gradient_role(n): output(n) for n in derivative.wanted}
     results = custom_call(description, inputs, outputs).values()
     return {
-        name: map_back(partial(cut, name), whole_shape(name), result)
+        name: matrices.join(partial(cut, name), whole_shape(name), result)
         for name, result in zip(derivative.wanted, results)
     }
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from math import gcd
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -68,12 +67,26 @@ class Slicing:
         rounded = 1 if route(problem).ours else share(g.copies, g.batch, devices)[1]
         return self.of_batch > rounded and problem.with_wide_dw() != problem
 
+    @property
+    def _keeps_order(self) -> bool:
+        """Whether x and y are cut by a reshape. Tracing the general maps takes far longer."""
+        return self.problem.geometry.copies == 1
+
     def slice_shape(self, role: Role) -> Shape:
-        whole = jax.ShapeDtypeStruct(self.problem.geometry.shape(role), self.problem.dtype)
-        return jax.eval_shape(partial(self.cut, role), whole).shape[1:]
+        copies, *sizes = self.geometry.shape(role)
+        if role != "w":
+            return (copies * sizes[0], *sizes[1:])
+        if route(self.problem).ours:
+            return (*[copies] * (copies > 1), *sizes)
+        return (sizes[-1], *sizes[:-1])
 
     def join(self, role: Role, slices: Array) -> Array:
-        return map_back(partial(self.cut, role), self.problem.geometry.shape(role), slices)
+        shape = self.problem.geometry.shape(role)
+        if self._keeps_order and role != "w":
+            return slices.reshape(shape)
+        if self._keeps_order and self.of_batch == 1:
+            return slices if route(self.problem).ours else jnp.moveaxis(slices, 1, -1)
+        return map_back(partial(self.cut, role), shape, slices)
 
     def cut(self, role: Role, array: Array) -> Array:
         if not self.stacks:
@@ -81,7 +94,7 @@ class Slicing:
         if role == "w":
             weights = self.repeat(array)
             return weights if route(self.problem).ours else jnp.moveaxis(weights, -1, 1)
-        if len(array) == 1:
+        if self._keeps_order:
             return array.reshape(self.of_batch, -1, *array.shape[2:])
         _, batch, *rest = array.shape
         parts = array.reshape(self.of_copies, -1, self.of_batch, batch // self.of_batch, *rest)
@@ -98,6 +111,8 @@ class Slicing:
 
     def repeat(self, array: Array) -> Array:
         """For weights and biases, which every part of the batch needs."""
+        if self._keeps_order and self.of_batch == 1:
+            return array
         parts = jnp.moveaxis(array.reshape(self.of_copies, -1, *array.shape[1:]), 1, -2)
         return _merge(
             jnp.broadcast_to(parts[:, None], (len(parts), self.of_batch, *parts.shape[1:]))

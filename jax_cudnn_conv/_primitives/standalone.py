@@ -24,6 +24,8 @@ from .pushforward import push_forward
 
 Named = Mapping[str, Array]
 
+_SQUARE = (Step("square"),)
+
 
 def through_steps(steps: Steps, x: Array, wide: Array, operands: Named, dtype: jnp.dtype) -> Array:
     inputs = (operands[name] for name in operand_names(steps))
@@ -39,7 +41,7 @@ def total(steps: Steps, x: Array, wide: Array, operands: Named, extent: Extent) 
 
 def moments(x: Array, wide: Array, extent: Extent) -> tuple[Array, Array]:
     """The sums of x and of x * x, from one pass."""
-    results = totals_p.bind(x, wide, steps=(Step("square"),), wanted=(SLOPE, TOTAL), extent=extent)
+    results = totals_p.bind(x, wide, steps=_SQUARE, wanted=(SLOPE, TOTAL), extent=extent)
     slope, squares = common.checkable(results)
     return slope / 2, squares
 
@@ -122,6 +124,9 @@ def _totals_jvp(
     found = dict(zip(names, totals_p.bind(*primals, wanted=names, **params)))
 
     def tangent_of(name: str) -> Any:
+        summed = range(found[name].ndim - 1, x.ndim - 1)
+        if name == SLOPE and steps == _SQUARE and dots:
+            return 2 * dots["z"].sum(summed)
         if name != TOTAL:
             in_lax = _from_wide(_totals_in_lax)
             return common.jvp_through(in_lax, primals, tangents, wanted=(name,), **params)[1][0]
@@ -130,7 +135,7 @@ def _totals_jvp(
         if "z" in dots:
             named = _named(steps, x, operands)
             each = push_forward(steps, x, None, named, {"z": dots["z"]}, result.dtype)
-            terms.append(each.sum(range(result.ndim - 1, x.ndim - 1)))
+            terms.append(each.sum(summed))
         return sum(terms[1:], terms[0]) if terms else ad.Zero(jax.typeof(result).to_tangent_aval())
 
     return [found[name] for name in wanted], list(map(tangent_of, wanted))

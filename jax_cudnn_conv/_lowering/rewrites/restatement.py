@@ -110,6 +110,8 @@ def _is_view(forward: Map, shape: Shape) -> bool:
 
 def map_back(forward: Map, shape: Shape, result: Array) -> Array:
     """The transpose of `forward`, with any sums in at least float32."""
+    if forward is unchanged:
+        return result
     # Only a map that repeats elements turns into sums, and such a map makes more of them.
     wide = widen(result) if result.size > prod(shape) else result
     (back,) = jax.linear_transpose(forward, jax.ShapeDtypeStruct(shape, wide.dtype))(wide)
