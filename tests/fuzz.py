@@ -24,9 +24,17 @@ import jax_cudnn_conv as jcc
 
 from .support import norms
 from .support.blocks import Block, random_block
-from .support.cases import as_if_copies_were_large, as_if_large, assert_close, normal, random_case
+from .support.cases import (
+    as_if_borders_were_far_apart,
+    as_if_copies_were_large,
+    as_if_large,
+    assert_close,
+    normal,
+    random_case,
+)
 
 COPIES = 3
+MODES = ("constant", "reflect", "wrap", "edge", "symmetric")
 
 
 def gradient(case):
@@ -170,8 +178,12 @@ def run(seed):
     options = jcc.options(autotune=bool(rng.integers(16) == 0))
     sizes = as_if_large() if rng.integers(2) else nullcontext()
     copies = as_if_copies_were_large() if rng.integers(2) else nullcontext()
+    borders = as_if_borders_were_far_apart() if rng.integers(4) else nullcontext()
+    crops = not isinstance(case.padding, str) and np.min(case.padding) < 0
+    if rng.integers(4) == 0 and not (case.transposed or crops):
+        case = case.but(modes=tuple(rng.choice(MODES, case.rank).tolist()))
     try:
-        with jax.enable_x64(case.dtype == jnp.float64.dtype), options, sizes, copies:
+        with jax.enable_x64(case.dtype == jnp.float64.dtype), options, sizes, copies, borders:
             transformation(case)
     except Exception as error:
         error.add_note(f"{transformation.__name__} of {case}")

@@ -13,13 +13,12 @@ from .._model.steps import MAX_STEPS
 from . import views
 from .activations import activation_after
 from .dataflow import REACH, Dataflow
-from .equations import CAST, dtype_of, is_placed_alike, is_view, shape_of
+from .equations import AFFINE_KINDS, CAST, dtype_of, is_placed_alike, is_view, shape_of
 from .frames import Frame
 from .layer import FoundStep
 from .sources import Source, is_widening, operand_source
 from .views import View
 
-_KINDS = {"add": "add", "sub": "add", "mul": "scale", "div": "scale"}
 _MAX_VALUES = 2 * REACH
 
 
@@ -138,7 +137,7 @@ class Branches:
 
     def _affine(self, eqn: JaxprEqn, own: Sequence[Var]) -> FoundStep | None:
         name, value = eqn.primitive.name, own[0]
-        if name not in _KINDS or len(own) > 1 or shape_of(eqn.outvars[0]) != shape_of(value):
+        if name not in AFFINE_KINDS or len(own) > 1 or shape_of(eqn.outvars[0]) != shape_of(value):
             return None
         if name in ("sub", "div") and eqn.invars[0] is not value:
             return None
@@ -148,7 +147,7 @@ class Branches:
             operand = operand_source(self.flow, other, self.values[value].view, self.frame.shape)
         if operand is None or not self._is_small(operand):
             return None
-        return FoundStep(_KINDS[name], 0.0, operand, undone=name in ("sub", "div"))
+        return FoundStep(AFFINE_KINDS[name], 0.0, operand, undone=name in ("sub", "div"))
 
     def _is_small(self, operand: Source | float | None) -> bool:
         view = operand.view if isinstance(operand, Source) else ()

@@ -15,12 +15,11 @@ from .._model.steps import MAX_STEPS, Derivative, Step, operand_name
 from . import views
 from .activations import activation_after
 from .dataflow import REACH, Dataflow
-from .equations import CAST, dtype_of, is_placed_alike, is_view, shape_of
+from .equations import AFFINE_KINDS, CAST, dtype_of, is_placed_alike, is_view, shape_of
 from .layer import FoundStep, Layer
 from .sources import Source, is_widening, operand_source, source_of
 from .views import View
 
-_AFFINE = {"add": "add", "sub": "add", "mul": "scale", "div": "scale"}
 _FLOAT32 = jnp.finfo(jnp.float32)
 
 
@@ -89,7 +88,7 @@ def _affine(
     eqn = flow.eqns[position]
     name = eqn.primitive.name
     others = [atom for atom in eqn.invars if atom is not value]
-    if name not in _AFFINE or len(others) != 1 or shape_of(eqn.outvars[0]) != shape_of(value):
+    if name not in AFFINE_KINDS or len(others) != 1 or shape_of(eqn.outvars[0]) != shape_of(value):
         return None
     (other,), (result,) = others, eqn.outvars
     if name in ("sub", "div") and other is eqn.invars[0]:
@@ -103,7 +102,7 @@ def _affine(
     if operand is None:
         return None
     if _is_small(layer, operand):
-        return _Link(result, [position], FoundStep(_AFFINE[name], 0.0, operand, name == "sub"))
+        return _Link(result, [position], FoundStep(AFFINE_KINDS[name], 0.0, operand, name == "sub"))
     return _residual(flow, layer, position, other, view) if name == "add" else None
 
 

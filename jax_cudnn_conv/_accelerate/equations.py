@@ -19,6 +19,9 @@ CAST = "convert_element_type"
 RETYPINGS = ("copy", "pvary", "pcast")
 WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
 
+# The kind of step that each of these primitives can be.
+AFFINE_KINDS = {"add": "add", "sub": "add", "mul": "scale", "div": "scale"}
+
 _ELEMENTWISE = {
     *(CAST, *RETYPINGS, "select_n", "clamp", "eq", "ne", "ge", "gt", "le", "lt", "is_finite"),
     *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min"),

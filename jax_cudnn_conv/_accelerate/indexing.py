@@ -1,13 +1,20 @@
 """Reads a gather as repeats, and a scatter into zeros as a pad, by working out their indices."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from .._model.geometry import ZEROS
 from .dataflow import REACH, Dataflow
 from .equations import CAST, dtype_of, has_static_shape, shape_of
+
+
+class Pad(NamedTuple):
+    source: Any
+    axes: Sequence[tuple[int, int, int, str]]  # Low, high, interior and the mode.
+    positions: Sequence[int]
 
 
 def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
@@ -101,8 +108,14 @@ def repeats_of(flow: Dataflow, eqn: JaxprEqn) -> dict[int, int] | None:
     return factors if lists and all(map(np.array_equal, lists, expected)) else None
 
 
-def as_zero_pad(flow: Dataflow, eqn: JaxprEqn) -> tuple[Any, Sequence[Any]] | None:
-    """What an equation pads with zeros, and the (low, high, interior) of each axis."""
+def as_zero_pad(flow: Dataflow, eqn: JaxprEqn) -> Pad | None:
+    if not (found := _zeros_around(flow, eqn)):
+        return None
+    axes = [(low, high, interior, ZEROS) for low, high, interior in found[1]]
+    return Pad(found[0], axes, [flow.maker[eqn.outvars[0]]])
+
+
+def _zeros_around(flow: Dataflow, eqn: JaxprEqn) -> tuple[Any, Sequence[Any]] | None:
     if eqn.primitive.name == "pad":
         zero = flow.constant(eqn.invars[1]) == 0
         return (eqn.invars[0], eqn.params["padding_config"]) if zero else None

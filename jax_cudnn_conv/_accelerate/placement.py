@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array
 from jax.sharding import auto_axes
 
+from .._api.sharding import vary
 from .equations import allowing
 
 
@@ -15,15 +16,11 @@ def run_as_typed(
 ) -> list[Array]:
     """Inside `function`, no axis of the mesh is Explicit, and all values vary alike."""
     mesh = avals[0].sharding.mesh
-
-    def varying(x: Array) -> Array:
-        missing = avals[0].manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
-        return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
-
+    inputs = [vary(x, avals[0].manual_axis_type.varying) for x in inputs]
     with allowing(avals[0].dtype):
         if not mesh.explicit_axes:
-            return function(*map(varying, inputs))
+            return function(*inputs)
         specs: Any = [aval.sharding.spec for aval in avals]
         with jax.sharding.use_abstract_mesh(mesh):
             run = auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)
-            return run(*map(varying, inputs))
+            return run(*inputs)

@@ -1,16 +1,19 @@
-"""Takes what comes before a convolution: zeros, upsampling, an activation and the weights' cast."""
+"""Takes what precedes a convolution: padding, upsampling, an activation and the weights' cast."""
 
 from math import prod
 
+from jax import ShapeDtypeStruct
 from jax.extend.core import JaxprEqn
 
+from .._api.general import axes_as_written
 from .._api.upsampling import can_fold
-from .._model.geometry import Shape
+from .._model.geometry import ZEROS, Shape
 from . import views
 from .activations import activation_before
+from .borders import as_copying_pad
 from .dataflow import REACH, Dataflow
 from .equations import RETYPINGS, dtype_of, has_static_shape, is_broadcast, is_view, shape_of
-from .indexing import as_zero_pad, repeats_of
+from .indexing import Pad, as_zero_pad, repeats_of
 from .layer import Layer
 from .sources import Source, is_narrowing
 
@@ -29,40 +32,53 @@ def take_float32_weights(flow: Dataflow, layer: Layer) -> None:
         atom = eqn.invars[0]
 
 
-def take_pad(flow: Dataflow, layer: Layer) -> None:
-    padded, positions = _before_views(flow, layer)
-    eqn = _own_maker(flow, layer, padded)
-    if not (found := eqn and as_zero_pad(flow, eqn)):
-        return
-    unpadded, config = found
-    if not has_static_shape(unpadded) or 0 in shape_of(unpadded):
-        return
+def take_padding(flow: Dataflow, layer: Layer) -> None:
+    """Each axis may have a pad of its own, as a map of the globe has."""
+    for _ in layer.lhs_shape:
+        padded, positions = _before_views(flow, layer)
+        eqn = _own_maker(flow, layer, padded)
+        pad = eqn and (as_zero_pad(flow, eqn) or as_copying_pad(flow, eqn))
+        if not (pad and _take_pad(layer, padded.view, pad)):
+            return
+        layer.positions += [*positions, *pad.positions]
+
+
+def _take_pad(layer: Layer, padded: views.View, pad: Pad) -> bool:
+    if not has_static_shape(pad.source) or 0 in shape_of(pad.source):
+        return False
     spatial = layer.params["dimension_numbers"].lhs_spec[2:]
-    padding = dict(zip(spatial, layer.params["padding"]))
-    spacing = dict(zip(spatial, layer.params["lhs_dilation"]))
-    view, shape = list(padded.view), list(layer.lhs_shape)
-    for i, (low, high, interior) in enumerate(config):
+    padding, spacing, modes = (
+        dict(zip(spatial, layer.params.get(name, [ZEROS] * len(spatial))))
+        for name in ("padding", "lhs_dilation", "padding_mode")
+    )
+    view, shape = list(padded), list(layer.lhs_shape)
+    for i, (low, high, interior, mode) in enumerate(pad.axes):
         if not (low or high or interior):
             continue
         axis = next((a for a in spatial if view[i] == (views.Part(a, 1, shape[a]),)), None)
-        if axis is None or min(low, high) < 0 or spacing[axis] > 1:
-            return
-        spacing[axis] = int(interior) + 1
+        if axis is None or min(low, high) < 0 or spacing[axis] > 1 or modes[axis] != ZEROS:
+            return False
+        if mode != ZEROS and any(padding[axis]):
+            return False
+        spacing[axis], modes[axis] = int(interior) + 1, mode
         padding[axis] = (padding[axis][0] + int(low), padding[axis][1] + int(high))
-        shape[axis] = shape_of(unpadded)[i]
+        shape[axis] = shape_of(pad.source)[i]
         view[i] = views.whole(tuple(shape))[axis]
+    if max(spacing.values()) > 1 and set(modes.values()) != {ZEROS}:
+        return False  # A transposed convolution pads with zeros alone.
     layer.params |= {"padding": tuple(padding.values()), "lhs_dilation": tuple(spacing.values())}
-    layer.lhs, layer.lhs_shape = Source(unpadded, tuple(view)), tuple(shape)
-    layer.positions += [*positions, flow.maker[padded.atom]]
+    layer.params |= {"padding_mode": tuple(modes.values())}
+    layer.lhs, layer.lhs_shape = Source(pad.source, tuple(view)), tuple(shape)
+    return True
 
 
 def take_upsampling(flow: Dataflow, layer: Layer) -> bool:
     """Whether the layer's equations now reach back to its input. If the large value has other
     readers, its equations stay for them."""
     params = layer.params
-    plain = max(params["lhs_dilation"]) == params["batch_group_count"] == 1
-    if not (plain and can_fold(params["window_strides"], params["rhs_dilation"])):
+    if max(params["lhs_dilation"]) > 1 or params["batch_group_count"] > 1:
         return True
+    axes = axes_as_written(ShapeDtypeStruct(layer.lhs_shape, layer.dtype), layer.rhs.aval, params)
     source, positions, own, alone = layer.lhs, list[int](), True, True
     large, cast = layer.lhs_shape, False
     for _ in range(REACH):
@@ -81,11 +97,10 @@ def take_upsampling(flow: Dataflow, layer: Layer) -> bool:
                 tuple(p._replace(step=p.step // factors[p.axis]) for p in ps) for ps in source.view
             )
             small = tuple(n // factor for n, factor in zip(large, factors))
-            if Source(source.atom, view).can_be_arranged(small):
+            repeats = tuple(factors[a] for a in params["dimension_numbers"].lhs_spec[2:])
+            if Source(source.atom, view).can_be_arranged(small) and can_fold(axes, repeats):
                 layer.lhs, layer.lhs_shape, alone = Source(source.atom, view), small, own
-                layer.upsampling = tuple(
-                    factors[a] for a in params["dimension_numbers"].lhs_spec[2:]
-                )
+                layer.upsampling = repeats
                 layer.positions = [*{*layer.positions, *positions}]
     return alone and layer.dtype == dtype_of(layer.lhs.atom)
 
@@ -118,12 +133,9 @@ def take_input_activation(flow: Dataflow, layer: Layer) -> None:
 
 def _own_maker(flow: Dataflow, layer: Layer, source: Source) -> JaxprEqn | None:
     """The equation that makes it, if nothing but the way to the convolution's data reads it."""
-    eqn = flow.free_maker(source.atom)
-    return (
-        eqn
-        if eqn and len(flow.readers[source.atom]) == 1 and source.atom is not layer.rhs
-        else None
-    )
+    readers = flow.readers[source.atom]
+    own = len(readers) == 1 or readers <= set(layer.positions)
+    return flow.free_maker(source.atom) if own and source.atom is not layer.rhs else None
 
 
 def _before_views(flow: Dataflow, layer: Layer) -> tuple[Source, list[int]]:

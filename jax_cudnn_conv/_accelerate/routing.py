@@ -37,7 +37,7 @@ from .norms import replace_norms
 from .notes import noted
 from .objects import with_params, with_routed_methods
 from .pools import replace_pools
-from .prologue import take_float32_weights, take_input_activation, take_pad, take_upsampling
+from .prologue import take_float32_weights, take_input_activation, take_padding, take_upsampling
 from .rules import Rules, bind_with_rules
 from .templates import known_rule_sources
 
@@ -92,7 +92,7 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
     lhs, rhs = eqn.invars
     empty = any(0 in shape_of(atom) for atom in (lhs, rhs, layer.result))
     if not (empty or general.is_weight_gradient(lhs.aval, rhs.aval, eqn.params)):
-        take_pad(flow, layer)
+        take_padding(flow, layer)
         if take_upsampling(flow, layer):
             take_input_activation(flow, layer)
         take_float32_weights(flow, layer)

@@ -69,9 +69,8 @@ def run_block(
     prologue = [step for step in _fusable(before, data) if step.operand is None]
     for function in before[len(prologue) :]:
         x = function(x)
-    strides, dilation = zip(*((axis.stride, axis.dilation) for axis in geometry.axes))
-    if repeats and upsampling.can_fold(strides, dilation) and not problem.lax_reason:
-        geometry, layouts, w = upsampling.folded(geometry, layouts, w, repeats)
+    if repeats and upsampling.can_fold(geometry.axes, repeats) and not problem.lax_reason:
+        geometry, layouts, x, w = upsampling.folded(geometry, layouts, x, w, repeats)
         problem = problem.but(op="dgrad", geometry=geometry)
     else:
         x = upsampling.repeated(x, layouts[0], repeats)

@@ -13,18 +13,18 @@ from jax.extend.core.primitives import conv_general_dilated_p
 from jax.typing import DTypeLike
 
 from .._lowering.route import route
-from .._model.geometry import Axis, Geometry, Shape, dilated
+from .._model.geometry import ZEROS, Axis, Geometry, Shape, dilated
 from .._model.options import current_options
 from .._model.problem import Op, Problem, unsupported
 from . import arguments as check
 from .call import Layout
 from .fusion import Fusion, run_fused
-from .padding import forward_axes, transposed_axes
+from .padding import Padding, PaddingMode, forward_axes, transposed_axes
 from .shapes import forward_geometry, layouts_of
 from .sharding import OutSharding, check_out_sharding
 from .upsampling import folded, upsampled_shape
 
-# The parameters of lax's primitive, which are in canonical form.
+# The parameters of lax's primitive, which are in canonical form, and perhaps "padding_mode".
 Params = Mapping[str, Any]
 
 # A weight gradient's result is a window, and few windows are larger than this and their output too.
@@ -88,7 +88,7 @@ def is_weight_gradient(lhs: Any, rhs: Any, params: Params) -> bool:
     if max(params["lhs_dilation"]) > 1 and max(params["rhs_dilation"]) > 1:
         return False
     window = prod(rhs.shape[axis] for axis in rhs_spec[2:])
-    return prod(axis.y for axis in _as_written(lhs, rhs, params)) <= max(window, _LARGE_WINDOW)
+    return prod(axis.y for axis in axes_as_written(lhs, rhs, params)) <= max(window, _LARGE_WINDOW)
 
 
 def run(
@@ -121,9 +121,9 @@ def run(
     if repeats:
         layouts = layouts_of(params["dimension_numbers"])
         large = upsampled_shape(lhs.shape, layouts[0], repeats)
-        settings = params["padding"], 1, params["feature_group_count"]
+        settings = *_padding(params), 1, params["feature_group_count"]
         g = forward_geometry(layouts, "lhs", large, "rhs", rhs.shape, 1, *settings)
-        g, layouts, rhs = folded(g, layouts, rhs, repeats)
+        g, layouts, lhs, rhs = folded(g, layouts, lhs, rhs, repeats)
         return call("dgrad", g, layouts, lhs, rhs)
     if is_weight_gradient(lhs, rhs, params):
         if params["feature_group_count"] > 1:
@@ -150,7 +150,7 @@ def run(
         weights = Layout.of_weights(rhs_spec, reversed_direction=True)
         g = Geometry(batch, features, channels, axes, groups)
         return call("dgrad", g, (data, weights, out), lhs, rhs)
-    axes = _as_written(lhs, rhs, params)
+    axes = axes_as_written(lhs, rhs, params)
     if max(upsampling) > 1:
         # Both upsampled and strided: no layer or gradient of cuDNN's has this form.
         for step in fusion.before:
@@ -163,7 +163,7 @@ def run(
     return call("fprop", g, (data, Layout.of_weights(rhs_spec), out), lhs, rhs)
 
 
-def _as_written(lhs: Any, rhs: Any, params: Params) -> tuple[Axis, ...]:
+def axes_as_written(lhs: Any, rhs: Any, params: Params) -> tuple[Axis, ...]:
     """The axes of a forward convolution over the upsampled input."""
     lhs_spec, rhs_spec, _ = params["dimension_numbers"]
     return forward_axes(
@@ -171,8 +171,12 @@ def _as_written(lhs: Any, rhs: Any, params: Params) -> tuple[Axis, ...]:
         tuple(rhs.shape[axis] for axis in rhs_spec[2:]),
         params["window_strides"],
         params["rhs_dilation"],
-        params["padding"],
+        *_padding(params),
     )
+
+
+def _padding(params: Params) -> tuple[Padding, PaddingMode]:
+    return params["padding"], params.get("padding_mode", ZEROS)
 
 
 def _as_wgrad(
@@ -186,7 +190,7 @@ def _as_wgrad(
     # The window and the output change places, and so do the stride and the dilation.
     axes = [
         Axis(a.x, a.window, a.y, a.dilation, a.stride, a.pad_low)
-        for a in _as_written(lhs, rhs, params)
+        for a in axes_as_written(lhs, rhs, params)
     ]
     if max(params["lhs_dilation"]) == 1:
         return (

@@ -18,7 +18,7 @@ from . import arguments as check
 from .arguments import DimensionNumbers, IntOrInts
 from .call import Layout
 from .fusion import Fusion, run_fused
-from .padding import Padding
+from .padding import Padding, PaddingMode
 from .shapes import forward_geometry, layouts_of
 from .sharding import OutSharding, check_out_sharding, on_mesh
 
@@ -30,6 +30,7 @@ def conv_dgrad(
     *,
     strides: IntOrInts = 1,
     padding: Padding = "SAME",
+    padding_mode: PaddingMode = "zeros",
     dilation: IntOrInts = 1,
     groups: int = 1,
     dimension_numbers: DimensionNumbers = None,
@@ -46,7 +47,7 @@ def conv_dgrad(
     specs = check.dimension_numbers(dimension_numbers, "x_shape", x_shape, "w", w.shape)
     x_layout, w_layout, y_layout = layouts = layouts_of(specs)
     g = forward_geometry(
-        layouts, "x_shape", x_shape, "w", w.shape, strides, padding, dilation, groups
+        layouts, "x_shape", x_shape, "w", w.shape, strides, padding, padding_mode, dilation, groups
     )
     _check_dy(dy, g, y_layout)
     layouts = (y_layout, w_layout, x_layout)
@@ -62,6 +63,7 @@ def conv_wgrad(
     *,
     strides: IntOrInts = 1,
     padding: Padding = "SAME",
+    padding_mode: PaddingMode = "zeros",
     dilation: IntOrInts = 1,
     groups: int = 1,
     dimension_numbers: DimensionNumbers = None,
@@ -78,7 +80,7 @@ def conv_wgrad(
     specs = check.dimension_numbers(dimension_numbers, "x", x.shape, "w_shape", w_shape)
     x_layout, w_layout, y_layout = layouts = layouts_of(specs)
     g = forward_geometry(
-        layouts, "x", x.shape, "w_shape", w_shape, strides, padding, dilation, groups
+        layouts, "x", x.shape, "w_shape", w_shape, strides, padding, padding_mode, dilation, groups
     )
     _check_dy(dy, g, y_layout)
     layouts = (x_layout, y_layout, w_layout)

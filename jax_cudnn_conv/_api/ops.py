@@ -10,7 +10,7 @@ from .._model.geometry import Geometry
 from . import arguments as check
 from .arguments import DimensionNumbers, IntOrInts
 from .block import run_block
-from .padding import Padding, transposed_axes
+from .padding import Padding, PaddingMode, transposed_axes
 from .shapes import checked_groups, forward_geometry, layouts_of
 from .sharding import OutSharding
 from .statistics import mean_and_variance
@@ -33,6 +33,7 @@ def conv(
     upsample: IntOrInts = 1,
     strides: IntOrInts = 1,
     padding: Padding = "SAME",
+    padding_mode: PaddingMode = "zeros",
     dilation: IntOrInts = 1,
     groups: int = 1,
     dimension_numbers: DimensionNumbers = None,
@@ -58,12 +59,14 @@ def conv(
         residual_after_activation: add the residual last, rather than before the activation.
         input_scale: `(C,)`, `(N, C)` or None. It multiplies x first of all.
         input_shift: as `input_scale`, and added after it.
-        input_activation: as `activation`, but of x. The padding is zero after it.
+        input_activation: as `activation`, but of x. It comes before the padding.
         upsample: repeat each pixel of x this often before it is padded; an int, or one per spatial
             axis. The large x is never made unless there are strides or dilation too.
         strides: an int, or one per spatial axis.
         padding: "SAME", "SAME_LOWER", "VALID", "CAUSAL" (1D), an int, or an int or `(low, high)`
             per spatial axis. It may be uneven or negative.
+        padding_mode: what fills the padding: "zeros", "reflect", "circular", "edge" or "symmetric",
+            or one of these per spatial axis.
         dilation: of the window; an int, or one per spatial axis.
         groups: splits the channels into this many separate convolutions.
         dimension_numbers: another layout, in any form that lax takes.
@@ -84,7 +87,9 @@ def conv(
     layouts = layouts_of(specs)
     repeats = check.per_axis("upsample", upsample, x.ndim - 2)
     large = upsampled_shape(x.shape, layouts[0], repeats)
-    g = forward_geometry(layouts, "x", large, "w", w.shape, strides, padding, dilation, groups)
+    g = forward_geometry(
+        layouts, "x", large, "w", w.shape, strides, padding, padding_mode, dilation, groups
+    )
     return run_block(
         "fprop",
         g,
@@ -195,7 +200,7 @@ def conv_transpose(
 ) -> Array:
     """`activation(lax.conv_transpose(x, w, ...) + bias)`, run as a dgrad with no inserted zeros.
 
-    The arguments are those of `conv`, without `upsample`, except:
+    The arguments are those of `conv`, without `upsample` and `padding_mode`, except:
 
     Args:
         w: `(*window, C // groups, K)`, or `(*window, K // groups, C)` with `transpose_kernel`.

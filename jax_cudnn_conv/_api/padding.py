@@ -1,22 +1,36 @@
-"""Turns the `padding` argument into the spatial axes of a `Geometry`."""
+"""Turns `padding` and `padding_mode` into the spatial axes of a `Geometry`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from jax import lax
 
-from .._model.geometry import Axis, Shape, ceil_div, dilated, output_size
+from .._model.geometry import COPYING_MODES, ZEROS, Axis, Shape, ceil_div, dilated, output_size
 from .arguments import is_int, is_sequence
 
 Padding = str | int | Sequence[int | Sequence[int]]
+PaddingMode = str | Sequence[str]
 Pairs = Sequence[tuple[int, int]]
 
 _MODES = ("SAME", "SAME_LOWER", "VALID", "CAUSAL")
 _TRANSPOSED_MODES = ("SAME", "VALID")
+_FILLS = {
+    "zeros": ZEROS,
+    "zero": ZEROS,
+    "circular": "wrap",
+    "periodic": "wrap",
+    "replicate": "edge",
+}
+_FILLS |= {mode: mode for mode in (ZEROS, *COPYING_MODES)}
 
 
 def forward_axes(
-    sizes: Shape, window: Shape, strides: Shape, dilation: Shape, padding: Padding
+    sizes: Shape,
+    window: Shape,
+    strides: Shape,
+    dilation: Shape,
+    padding: Padding,
+    padding_mode: PaddingMode = ZEROS,
 ) -> tuple[Axis, ...]:
     reaches = list(map(dilated, window, dilation))
     pairs: Pairs
@@ -30,10 +44,35 @@ def forward_axes(
         raise ValueError(
             f"padding='CAUSAL' needs one spatial axis, got {len(sizes)}: give (low, high) per axis"
         )
-    return tuple(
+    axes = (
         Axis(size, output_size(_padded(size, pair, padding), reach, s), k, s, d, int(pair[0]))
         for size, k, reach, s, d, pair in zip(sizes, window, reaches, strides, dilation, pairs)
     )
+    return tuple(map(_filled, axes, pairs, _fills(padding_mode, len(sizes))))
+
+
+def _fills(padding_mode: Any, rank: int) -> list[str]:
+    names = list(padding_mode) if is_sequence(padding_mode) else [padding_mode] * rank
+    expected = (
+        "padding_mode must be 'zeros', 'reflect', 'circular', 'edge' or 'symmetric', or one of "
+        f"these for each of {rank} spatial axes, got {padding_mode!r}"
+    )
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(expected)
+    if len(names) != rank or not all(name.lower() in _FILLS for name in names):
+        raise ValueError(expected)
+    return [_FILLS[name.lower()] for name in names]
+
+
+def _filled(axis: Axis, pair: tuple[int, int], mode: str) -> Axis:
+    if mode == ZEROS or max(pair) <= 0:
+        return axis
+    if min(pair) < 0 or axis.x == 0:
+        raise ValueError(
+            "a padding_mode other than 'zeros' needs an axis that is neither empty nor cropped, "
+            f"got the padding {pair} for a size of {axis.x}"
+        )
+    return axis._replace(mode=mode)
 
 
 def transposed_axes(

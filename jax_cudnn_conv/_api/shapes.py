@@ -9,7 +9,7 @@ from .._model.geometry import Geometry, Shape
 from . import arguments as check
 from .arguments import IntOrInts
 from .call import Layout
-from .padding import Padding, forward_axes
+from .padding import Padding, PaddingMode, forward_axes
 
 
 def layouts_of(
@@ -48,6 +48,7 @@ def forward_geometry(
     w_shape: Shape,
     strides: IntOrInts,
     padding: Padding,
+    padding_mode: PaddingMode,
     dilation: IntOrInts,
     groups: int,
 ) -> Geometry:
@@ -66,5 +67,6 @@ def forward_geometry(
         check.per_axis("strides", strides, len(sizes)),
         check.per_axis("dilation", dilation, len(sizes)),
         padding,
+        padding_mode,
     )
     return Geometry(batch, channels, features, axes, groups)

@@ -34,7 +34,7 @@ def on_mesh(
     types = [jax.typeof(operand) for operand in operands if operand is not None]
     # The cast's transpose is the one sum of a replicated operand's gradient over shard_map's axes.
     varying = frozenset().union(*(t.manual_axis_type.varying for t in types))
-    operands = [None if x is None else _vary(x, varying) for x in operands]
+    operands = [None if x is None else vary(x, varying) for x in operands]
 
     mesh = explicit_mesh(operands, out_sharding)
     spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
@@ -88,6 +88,6 @@ def pin(array: Array, mesh: AbstractMesh | None, spec: Spec) -> Array:
     return lax.with_sharding_constraint(array, PartitionSpec(*spec))
 
 
-def _vary(array: Array, axes: frozenset[Any]) -> Array:
+def vary(array: Array, axes: frozenset[Any]) -> Array:
     missing = axes - jax.typeof(array).manual_axis_type.varying
     return lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array

@@ -9,10 +9,11 @@ from jax import Array, ShapeDtypeStruct
 from .._model.dtypes import sum_dtype
 from .._model.geometry import Role, Shape
 from .._model.problem import Problem
-from . import workspace
+from .._model.steps import Derivative
+from . import borders, lax_steps, workspace
 from .custom_call import custom_call, describe_steps, gradient_role
 from .each_copy import for_each_copy
-from .gpu_path import describe
+from .gpu_path import convolve, describe
 from .rewrites import REWRITES, Rewrite, map_back
 from .route import BIAS, has_one_pass_backward, runs_each_copy
 from .slicing import Slicing, slice_up
@@ -31,6 +32,8 @@ def one_pass_backward(
     g, a = problem.geometry, problem.operands[0]
     if g.empty:
         return None
+    if borders.corrects_borders(problem):
+        return _bordered(problem, named, bias_dtype, devices)
     if runs_each_copy(problem.making("w")):
         run = partial(one_pass_backward, bias_dtype=bias_dtype, rewrites=rewrites)
         return for_each_copy(run, problem, named, devices=devices)
@@ -66,6 +69,31 @@ def one_pass_backward(
     return _call_backward(
         problem, slicing, named, wide_bias if slicing.of_batch > 1 else bias_dtype
     )
+
+
+def _bordered(
+    problem: Problem, named: dict[str, Array], bias_dtype: jnp.dtype | None, devices: int
+) -> list[Array] | None:
+    """The saved value is right at the borders too, so dz and the bias gradient are."""
+    if problem.op != "fprop" or not borders.corrects_borders(problem.making("w")):
+        return None
+    gradients = one_pass_backward(borders.zero_padded(problem), named, bias_dtype, devices=devices)
+    if not gradients:
+        return None
+
+    def dz(ends: borders.Ends) -> Array:
+        short = {name: ends.cut("y", named[name]) for name in ("dy", "saved") if name in named}
+        found = lax_steps.pull_back(
+            Derivative(problem.epilogue, ["z"]), problem.saved_at, named | short
+        )
+        return found["z"].astype(problem.dtype)
+
+    run, (dx, dw, *dbias) = partial(convolve, devices=devices), gradients
+    dx = borders.with_borders(problem.making("x"), dx, lambda e: (dz(e), named["w"], ()), run)
+    dw = borders.with_borders(
+        problem.making("w"), dw, lambda e: (e.cut("x", named["a"]), dz(e), ()), run
+    )
+    return [dx, dw, *dbias]
 
 
 def _sides(problem: Problem) -> dict[str, Role]:

@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from .._model.problem import Problem
 from .._model.steps import Step, operand_name
 from . import lax_steps, workspace
+from .borders import convolve_bordered, corrects_borders
 from .custom_call import custom_call, describe_steps
 from .each_copy import for_each_copy
 from .halving import convolve_halves
@@ -31,6 +32,8 @@ def convolve(
     """a and b are in the problem's dtype, and its result is no narrower."""
     if problem.geometry.empty:
         return lax_steps.convolve_nothing(problem, operands)
+    if corrects_borders(problem):
+        return convolve_bordered(problem, a, b, operands, partial(convolve, devices=devices))
     if uses_matrix_products(problem):
         return [matrix_products(*lax_steps.apply_prologue(problem, a, b))]
     if runs_each_copy(problem):

@@ -9,7 +9,7 @@ from .._model.dtypes import sum_dtype
 from .._model.problem import Problem
 from .lax_steps import Operands, apply_prologue, convolve_nothing, finish_epilogue
 from .rewrites import run_restated
-from .rewrites.padding import crop, write_out_padding
+from .rewrites.padding import crop, write_out_borders, write_out_padding
 
 
 def convolve(
@@ -20,7 +20,7 @@ def convolve(
         return convolve_nothing(problem, operands)
     problem, a, b = apply_prologue(problem, a, b)
     # CPU lax gets some negative padding wrong, and padding beyond the window is that in dgrad.
-    if restated := crop(problem) or write_out_padding(problem):
+    if restated := write_out_borders(problem) or crop(problem) or write_out_padding(problem):
         return run_restated(problem, restated, a, b, operands, partial(convolve, widen=widen))
     dtype = sum_dtype(problem.dtype) if widen or problem.wide else problem.dtype
     a, b = a.astype(dtype), b.astype(dtype)

@@ -204,6 +204,7 @@ def recomputes_saved(problem: Problem, wanted: Collection[str]) -> bool:
         and one_pass_takes(problem.but(saved_at=0), wanted)
         and has_one_pass_backward(problem, sums=False)
         and g.rank == 1
+        and not g.pads_with_x
         and g.channels == g.features == g.groups
         and g.axes[0].stride == 1
         and g.taps <= _MAX_RECOMPUTED_TAPS

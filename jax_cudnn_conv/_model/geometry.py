@@ -12,6 +12,9 @@ from typing import Any, Literal, NamedTuple, Self
 Shape = tuple[int, ...]
 Role = Literal["x", "w", "y"]
 
+# As `jnp.pad` names them. Each fills the padding with elements of x.
+ZEROS, COPYING_MODES = "constant", ("reflect", "wrap", "edge", "symmetric")
+
 
 class Axis(NamedTuple):
     """Output o and tap k meet the input at o * stride + k * dilation - pad_low."""
@@ -22,6 +25,7 @@ class Axis(NamedTuple):
     stride: int = 1
     dilation: int = 1
     pad_low: int = 0
+    mode: str = ZEROS
 
     @property
     def reach(self) -> int:
@@ -65,6 +69,10 @@ class Geometry:
         return self.groups == self.channels
 
     @property
+    def pads_with_x(self) -> bool:
+        return any(axis.mode != ZEROS for axis in self.axes)
+
+    @property
     def empty(self) -> bool:
         return 0 in (*self.shape("x"), *self.shape("w"), *self.shape("y"))
 
@@ -77,6 +85,9 @@ class Geometry:
 
     def size(self, role: Role) -> int:
         return prod(self.shape(role))
+
+    def zero_padded(self) -> Self:
+        return self.but(axes=tuple(axis._replace(mode=ZEROS) for axis in self.axes))
 
     def groups_as_copies(self) -> Self:
         sizes = {"channels": self.group_channels, "features": self.group_features}

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from .._model.dtypes import sum_dtype, widen
 from .._model.problem import Problem
 from .._model.steps import operand_name
+from .common import DOT
 
 
 def _in_front(size: int, array: Array, axis: int | None) -> Array:
@@ -43,9 +44,9 @@ def into_batch(
     """Arrays go by the derivatives' names. A mapped operand for each channel becomes one for each
     sample."""
     g, steps = problem.geometry, list(problem.epilogue)
-    shared, spread = {"w", "w_dot"}, set()
+    shared, spread = {"w", "w" + DOT}, set()
     for i, step in enumerate(steps):
-        names = {operand_name(i), f"{operand_name(i)}_dot"}
+        names = {operand_name(i), operand_name(i) + DOT}
         if step.extent == "channel" and all(axes.get(name) is None for name in names):
             shared |= names
         elif step.extent == "channel":

@@ -22,6 +22,9 @@ from .sharded import sharded_form
 
 Function = Callable[..., Sequence[Array]]
 Axes = Sequence[int | None]
+Names = tuple[str, ...]
+
+DOT = "_dot"  # After an operand's name, it names its tangent.
 
 NEEDS_GPU = (
     'implementation="cudnn" needs an NVIDIA GPU, and this is not being compiled for one. '
@@ -174,9 +177,7 @@ def define_pruning(
     partial_eval.dce_rules[primitive] = prune
 
 
-def with_only(
-    eqn: JaxprEqn, used: Sequence[bool], names: tuple[str, ...], wanted: tuple[str, ...]
-) -> JaxprEqn:
+def with_only(eqn: JaxprEqn, used: Sequence[bool], names: Names, wanted: Names) -> JaxprEqn:
     """For a primitive whose operands and results go by the parameters `names` and `wanted`."""
     named = dict(zip(eqn.params["names"], eqn.invars))
     return eqn.replace(

@@ -22,11 +22,9 @@ from .._model.kinds import AFFINE
 from .._model.problem import Problem
 from .._model.steps import Derivative, operand_name
 from . import batching, common, parts
+from .common import DOT, Names
 from .convolution import conv_p, convolve, input_names, make
 from .parts import Named, residuals
-
-Names = tuple[str, ...]
-_DOT = "_dot"
 
 
 def convolve_saveably(problem: Problem, named: Named) -> list[Array]:
@@ -43,7 +41,7 @@ def backward(problem: Problem, wanted: Names, dy: Array, kept: Named) -> dict[st
 
 def _tangent(problem: Problem, dots: Named, known: Mapping[str, Any]) -> Array:
     kept = residuals(problem, dots, known)
-    names = (*(name + _DOT for name in dots), *kept)
+    names = (*(name + DOT for name in dots), *kept)
     return tangent_p.bind(*dots.values(), *kept.values(), problem=problem, names=names)[0]
 
 
@@ -72,7 +70,7 @@ def _backward_on_gpu(
 
 def _tangent_in_parts(*operands: Array, problem: Problem, names: Names, **_: Any) -> list[Array]:
     named = dict(zip(names, operands))
-    dots = {name.removesuffix(_DOT): named[name] for name in names if name.endswith(_DOT)}
+    dots = {name.removesuffix(DOT): named[name] for name in names if name.endswith(DOT)}
     return [parts.tangent(problem, dots, named)]
 
 
@@ -112,11 +110,11 @@ def _transpose_tangent(
     cotangents: Sequence[Any], *operands: Any, problem: Problem, names: Names
 ) -> list[Any]:
     named = dict(zip(names, operands))
-    wanted = tuple(n for n in input_names(problem) if ad.is_undefined_primal(named.get(n + _DOT)))
+    wanted = tuple(n for n in input_names(problem) if ad.is_undefined_primal(named.get(n + DOT)))
     if common.is_zero(cotangents[0]):
         return [None] * len(names)
     gradients = backward(problem, wanted, cotangents[0], residuals(problem, wanted, named))
-    return [gradients.get(n.removesuffix(_DOT)) if n.endswith(_DOT) else None for n in names]
+    return [gradients.get(n.removesuffix(DOT)) if n.endswith(DOT) else None for n in names]
 
 
 def _transpose_conv(cotangents: Sequence[Any], *operands: Any, problem: Problem) -> list[Any]:

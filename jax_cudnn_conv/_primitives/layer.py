@@ -11,9 +11,9 @@ from .._lowering.route import recomputes_saved
 from .._model.kinds import AFFINE
 from .._model.problem import Problem
 from .._model.steps import Derivative
-from .common import keeping_64_bits
+from .common import Names, keeping_64_bits
 from .convolution import convolve, input_names
-from .derivatives import Names, backward, convolve_saveably
+from .derivatives import backward, convolve_saveably
 from .parts import Named, residuals
 
 

@@ -16,8 +16,7 @@ from .._lowering import gpu_passes, lax_steps
 from .._model.dtypes import GPU_DTYPES
 from .._model.steps import Derivative, Steps, only_adds, operand_name
 from . import batching, common
-
-Names = tuple[str, ...]
+from .common import Names
 
 
 def pull_back(

@@ -14,10 +14,8 @@ from .._lowering import lax_steps
 from .._model.geometry import Shape
 from .._model.steps import Derivative, Steps, operand_names
 from . import batching, common
+from .common import DOT, Names
 from .pullback import pull_back
-
-Names = tuple[str, ...]
-_DOT = "_dot"
 
 
 def push_forward(
@@ -35,7 +33,7 @@ def push_forward(
     derivative = Derivative(steps, tuple(dots))
     reads_y = y is not None and derivative.saved_at == len(steps)
     saved_at = len(steps) if reads_y else 0
-    named: dict[str, Any] = {name + _DOT: dot for name, dot in dots.items()}
+    named: dict[str, Any] = {name + DOT: dot for name, dot in dots.items()}
     if derivative.values_read:
         named["saved"] = y if reads_y else x
     named |= {name: operands[name] for name in derivative.operands_read(saved_at)}
@@ -61,7 +59,7 @@ def _in_lax(
     **_: Any,
 ) -> list[Array]:
     named = dict(zip(names, operands))
-    dots = {name.removesuffix(_DOT): named[name] for name in names if name.endswith(_DOT)}
+    dots = {name.removesuffix(DOT): named[name] for name in names if name.endswith(DOT)}
     total = lax_steps.push_forward(steps, saved_at, named, dots, (len(operands[0]), *shape))
     return [total.astype(dtype)]
 
@@ -87,7 +85,7 @@ def _transpose(
     if common.is_zero(cotangents[0]):
         return [None] * len(names)
     named = dict(zip(names, operands)) | {"dy": cotangents[0]}
-    wanted = [name.removesuffix(_DOT) for name in names if ad.is_undefined_primal(named[name])]
+    wanted = [name.removesuffix(DOT) for name in names if ad.is_undefined_primal(named[name])]
     of_operands = Derivative(steps, [name for name in wanted if name != "z"])
     # The barriers make XLA read a gradient that it has written, and not its several terms again.
     if of_operands.wanted:
@@ -96,9 +94,9 @@ def _transpose(
     if "z" in wanted:
         # A norm's moments add terms that need those sums, so XLA writes dx in a later pass.
         dz = lax_steps.pull_back(Derivative(steps, ["z"]), saved_at, named)["z"]
-        dz = dz.astype(named["z" + _DOT].aval.dtype)
+        dz = dz.astype(named["z" + DOT].aval.dtype)
         gradients["z"] = lax.optimization_barrier(dz) if writes_dx else dz
-    return [gradients.get(n.removesuffix(_DOT)) if n.endswith(_DOT) else None for n in names]
+    return [gradients.get(n.removesuffix(DOT)) if n.endswith(DOT) else None for n in names]
 
 
 common.define_derivatives(pushforward_p, partial(common.jvp_through, _in_lax), _transpose)

@@ -14,6 +14,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from .._lowering.custom_call import devices_to_share
+from .._lowering.lax_steps import Operands
+from .._lowering.rewrites import Restatement, run_restated
+from .._lowering.rewrites.padding import write_out_borders
 from .._lowering.spmd.annotations import shards_only_the_batch
 from .._lowering.spmd.partitioner import can_call_back, convolve_partitioned, with_devices
 from .._model.problem import Problem
@@ -76,6 +79,9 @@ def sharded_form(
     problem: Problem = params["problem"]
     if problem.lax_reason or problem.geometry.empty:
         return None
+    if restatement := write_out_borders(problem):
+        # XLA partitions the pad as it would the user's own.
+        return partial(run, partial(_restated, primitive, problem, restatement), devices), ctx
     if can_call_back(ctx):
         form = partial(convolve_partitioned, partial(run, primitive.bind, 1), problem=problem)
         # A program from the persistent cache would never call back.
@@ -85,3 +91,19 @@ def sharded_form(
         return None
     declined = problem.but(implementation="xla", declined=_NO_CALLBACK)
     return partial(run, primitive.bind, devices, problem=declined), ctx
+
+
+def _restated(
+    primitive: Primitive,
+    problem: Problem,
+    restatement: Restatement,
+    a: Array,
+    b: Array,
+    *of_steps: Array,
+) -> list[Array]:
+    def bind(inner: Problem, a: Array, b: Array, operands: Operands) -> list[Array]:
+        return primitive.bind(a, b, *(x for x in operands if x is not None), problem=inner)
+
+    rest = iter(of_steps)
+    operands = [next(rest) if step.extent else None for step in problem.epilogue]
+    return run_restated(problem, restatement, a, b, operands, bind)

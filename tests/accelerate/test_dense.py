@@ -7,8 +7,7 @@ import pytest
 from jax.nn import gelu
 
 from ..support.cases import normal
-from ..support.norms import conv, normalised
-from .test_norms import assert_same
+from ..support.norms import assert_same, conv, normalised
 from .test_steps import steps
 
 pytestmark = pytest.mark.usefixtures("gpu_lowering")

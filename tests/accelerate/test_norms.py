@@ -12,8 +12,15 @@ from jax.nn import relu, sigmoid, silu
 
 import jax_cudnn_conv as jcc
 
-from ..support.cases import assert_trees_close, normal
-from ..support.norms import block, block_inputs, conv, normalised, passes, with_gradients
+from ..support.cases import normal
+from ..support.norms import (
+    assert_same,
+    block,
+    block_inputs,
+    conv,
+    normalised,
+    passes,
+)
 
 pytestmark = pytest.mark.usefixtures("gpu_lowering")
 
@@ -23,12 +30,6 @@ X, W, SCALE, SHIFT = block_inputs((4, 4, 4, 4))
 SPACE, ALL = (1, 2), (0, 1, 2)
 # The pass for the mean and the variance, by each formula.
 FAST, CENTRED = "sum(square)", "sum(), sum(add square)"
-
-
-def assert_same(fn, *args, kind="float32"):
-    found, expected = (jax.jit(with_gradients(f))(*args) for f in (jcc.accelerate(fn), fn))
-    assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
-    assert_trees_close(found, expected, kind)
 
 
 def squeeze_and_excite(y, a, b):

@@ -8,8 +8,9 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 
+from ..support.cards import equations
 from ..support.cases import normal
-from ..support.norms import conv, equations
+from ..support.norms import conv
 
 # The spatial shape, and the window, strides and padding.
 POOLS = {

@@ -10,8 +10,7 @@ from jax.nn import silu
 import jax_cudnn_conv as jcc
 
 from ..support.cases import assert_close, normal
-from ..support.norms import conv, equations, normalised
-from .test_norms import assert_same
+from ..support.norms import assert_same, conv, normalised, problems_of
 
 pytestmark = pytest.mark.usefixtures("gpu_lowering")
 
@@ -60,8 +59,7 @@ BEFORE = {
 
 
 def strides_if_transposed(fn, *args):
-    jaxpr = jax.make_jaxpr(jcc.accelerate(fn))(*args).jaxpr
-    (problem,) = (e.params["problem"] for e in equations(jaxpr) if "problem" in e.params)
+    (problem,) = problems_of(fn, *args)
     return tuple(a.stride for a in problem.geometry.axes) if problem.op == "dgrad" else None
 
 

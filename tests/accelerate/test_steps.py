@@ -20,6 +20,7 @@ from jax_cudnn_conv._model.steps import MAX_STEPS
 from jax_cudnn_conv._primitives.convolution import conv_p
 
 from ..support.cases import assert_trees_close, normal
+from ..support.norms import assert_same
 from ..support.platforms import cuda_text, problems_in
 from .test_accelerate import KEY, conv, exact, fused  # noqa: F401
 
@@ -29,21 +30,6 @@ F32, BF16 = jnp.float32, jnp.bfloat16
 # Every axis is as long as the others, so a step along a wrong one is no error, but a wrong number.
 X, R, W = normal(0, 4, 4, 4, 4), normal(1, 4, 4, 4, 4), normal(2, 3, 3, 4, 4, scale=0.3)
 B = 1 + normal(3, 4, scale=0.2)
-
-
-def run_once(fn, *args):
-    """Compiling is what takes the time."""
-    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})(*args)
-
-
-def assert_same(fn, *args, kind="float32"):
-    def results(fn, *args):
-        y, pullback = jax.vjp(fn, *args)
-        return y, pullback(jax.tree.map(lambda y: normal(4, *y.shape, dtype=y.dtype), y))
-
-    found, expected = (run_once(partial(results, f), *args) for f in (jcc.accelerate(fn), fn))
-    assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
-    assert_trees_close(found, expected, kind)
 
 
 def problems(fn, *args):

@@ -10,6 +10,7 @@ import numpy as np
 import jax_cudnn_conv as jcc
 
 from ..support.cases import assert_close, normal
+from ..support.norms import compiled
 from . import drawing
 
 # The tolerances are for one layer, and a program rounds in several.
@@ -23,11 +24,6 @@ def with_gradients(fn):
         return outputs, pullback(tuple(cotangents))
 
     return results
-
-
-def compiled(fn):
-    """Compiling is what takes the time."""
-    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def compare(fast, reference, dtype, seed):

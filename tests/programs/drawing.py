@@ -135,6 +135,15 @@ def convolution(draw, h, scope):
         widths = [(0, 0), draw.one_of((1, 1), (2, 0)), (1, 1), (0, 0)]
         return conv(jnp.pad(h, widths, constant_values=draw.one_of(0, 0, 1)), w, "VALID")
 
+    def bordered():
+        x = draw.one_of(h, h[:, :2, 1:3].repeat(2, 1).repeat(2, 2))
+        for axis in draw.one_of((1, 2), (2, 1)):
+            widths = [
+                draw.one_of((1, 1), (2, 0), (0, 2)) if i == axis else (0, 0) for i in range(4)
+            ]
+            x = jnp.pad(x, widths, draw.one_of("constant", "reflect", "wrap", "edge", "symmetric"))
+        return conv(x, w, "VALID")
+
     def halved():
         window = draw.one_of(2, 3)
         pool = lax.reduce_window(h, -jnp.inf, lax.max, (1, window, window, 1), (1, 2, 2, 1), "SAME")
@@ -154,6 +163,7 @@ def convolution(draw, h, scope):
         # One whose result has the shape of a bias for each sample.
         lambda: conv(h, w) + conv(h[:, :1, :1], w),
         padded,
+        bordered,
     )()
 
 

@@ -41,6 +41,12 @@ def as_if_copies_were_large():
     return mock.patch("jax_cudnn_conv._lowering.route._LONE_COPY_BYTES", 1)
 
 
+def as_if_borders_were_far_apart():
+    return mock.patch.multiple(
+        "jax_cudnn_conv._lowering.borders", _MIN_BYTES=0, _MIN_SHORTENING=1.1
+    )
+
+
 def normal(seed, *shape, dtype="float32", scale=1.0):
     return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(jnp.dtype(dtype))
 
@@ -61,6 +67,7 @@ class Case:
     transposed: bool = False  # With transpose_kernel and use_consistent_padding.
     layout: object = None  # Strings for lax, with the spatial axes named 0, 1 and 2.
     implementation: object = None
+    modes: tuple = ()  # Of the padding, for each axis, as `np.pad` names them.
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -98,8 +105,9 @@ class Case:
             else:
                 others.append(max((size + low + high - reach) // s + 1, 0))
         x_size, y_size = (others, sizes) if self.transposed else (sizes, others)
-        return reference.Convolution(
-            x_size, y_size, self.window, strides, dilation, lows, self.groups
+        sizes = x_size, y_size, self.window, strides, dilation, lows, self.groups
+        return (
+            reference.Bordered(*sizes, self.modes) if self.modes else reference.Convolution(*sizes)
         )
 
     def inputs(self, seed=0):
@@ -180,6 +188,7 @@ class Case:
         """Channel-last on the outside, whatever the layout of the call."""
         names = ("strides", "padding", "dilation", "groups", "precision", "implementation")
         keywords = {name: getattr(self, name) for name in names}
+        keywords |= {"padding_mode": self.modes} if self.modes else {}
         function = jcc.conv
         if self.transposed:
             function = jcc.conv_transpose

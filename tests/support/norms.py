@@ -6,7 +6,8 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 
-from .cases import normal
+from .cards import equations
+from .cases import assert_trees_close, normal
 
 
 def conv(x, w):
@@ -59,11 +60,22 @@ def with_gradients(fn):
     return results
 
 
-def equations(jaxpr):
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
-            yield from equations(inner)
+def compiled(fn):
+    """Compiling is what takes the time."""
+    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def assert_same(fn, *args, kind="float32"):
+    """With and without `accelerate`."""
+    found, expected = (compiled(with_gradients(f))(*args) for f in (jcc.accelerate(fn), fn))
+    assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
+    assert_trees_close(found, expected, kind)
+
+
+def problems_of(fn, *args):
+    """Of the layers that `accelerate` makes."""
+    found = equations(jax.make_jaxpr(jcc.accelerate(fn))(*args).jaxpr)
+    return [eqn.params["problem"] for eqn in found if "problem" in eqn.params]
 
 
 def passes(fn, *args):

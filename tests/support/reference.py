@@ -53,6 +53,37 @@ class Convolution:
         return dw
 
 
+class Bordered:
+    """A convolution of x after `np.pad`, with a mode for each axis."""
+
+    def __init__(self, x_size, y_size, window, strides, dilation, pad_low, groups, modes):
+        self.x_size, self.y_size, self.pads, lows = tuple(x_size), tuple(y_size), [], []
+        for n, count, k, s, d, low, mode in zip(
+            x_size, y_size, window, strides, dilation, pad_low, modes
+        ):
+            high = max(0, (count - 1) * s + (k - 1) * d + 1 - low - n)
+            zeros = mode == "constant"
+            self.pads.append(np.eye(n)[... if zeros else np.pad(np.arange(n), (low, high), mode)])
+            lows.append(low * zeros)
+        self.inner = Convolution(
+            list(map(len, self.pads)), y_size, window, strides, dilation, lows, groups
+        )
+
+    def _mapped(self, x, matrices):
+        for axis, matrix in enumerate(matrices, 1):
+            x = np.moveaxis(np.tensordot(matrix, np.float64(x), (1, axis)), 0, axis)
+        return x
+
+    def fprop(self, x, w):
+        return self.inner.fprop(self._mapped(x, self.pads), w)
+
+    def dgrad(self, dy, w):
+        return self._mapped(self.inner.dgrad(dy, w), [pad.T for pad in self.pads])
+
+    def wgrad(self, x, dy):
+        return self.inner.wgrad(self._mapped(x, self.pads), dy)
+
+
 def _steps(described, inputs):
     return [
         (s["kind"], inputs.get(f"operand{i}", s.get("constant", 0)))

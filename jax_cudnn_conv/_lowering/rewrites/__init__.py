@@ -8,7 +8,7 @@ from .channel_padding import pad_channels
 from .dilation import undilate
 from .group_merging import merge_groups
 from .group_splitting import split_groups
-from .padding import crop, drop_dead_taps, pad_explicitly
+from .padding import crop, drop_dead_taps, pad_explicitly, write_out_borders
 from .patches import patches_as_rows
 from .pixel_folding import fold_pixels
 from .restatement import Convolve, Restatement, Rewrite, map_back, run_restated, run_until
@@ -26,6 +26,7 @@ __all__ = [
 
 # Each is tried once, in this order, on what the ones before it left.
 REWRITES: tuple[Rewrite, ...] = (
+    write_out_borders,
     drop_dead_taps,
     crop,
     band_rows,

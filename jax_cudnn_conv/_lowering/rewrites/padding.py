@@ -1,9 +1,34 @@
 """Brings padding within what the engines take."""
 
-from ..._model.geometry import Axis, ceil_div
+import jax.numpy as jnp
+from jax import Array
+
+from ..._model.geometry import ZEROS, Axis, ceil_div
 from ..._model.problem import Problem
 from ..route import route, writes_wide_result
 from .restatement import Restatement, pad_axes
+
+
+def write_out_borders(problem: Problem, first: int = 0) -> Restatement | None:
+    """Copies x into the padding that is made of it, on the spatial axes from `first` on."""
+    g = problem.geometry
+    if not g.pads_with_x:
+        return None
+    widths = {
+        i: (axis.pad_low, max(axis.pad_high, 0))
+        for i, axis in enumerate(g.axes)
+        if i >= first and axis.mode != ZEROS
+    }
+
+    def pad(x: Array) -> Array:
+        for i, pair in widths.items():
+            x = jnp.pad(x, [pair if a == 2 + i else (0, 0) for a in range(x.ndim)], g.axes[i].mode)
+        return x
+
+    axes = list(g.zero_padded().axes)
+    for i, pair in widths.items():
+        axes[i] = axes[i]._replace(x=axes[i].x + sum(pair), pad_low=0)
+    return Restatement(g.but(axes=tuple(axes)), x=pad, x_bias=None)
 
 
 def crop(problem: Problem) -> Restatement | None:

@@ -23,7 +23,7 @@ def uses_matrix_products(problem: Problem) -> bool:
         return False
     if problem.implementation is not None or problem.options.engine("wgrad") not in ("", "matmul"):
         return False
-    if g.taps > 1 and route(problem).copies_apart:
+    if g.pads_with_x or (g.taps > 1 and route(problem).copies_apart):
         return False
     patches = g.size("y") // g.features * g.taps * g.channels
     return g.taps == 1 or patches <= g.size("x") + g.size("y") + g.size("w")
