@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 from jax.extend.core.primitives import conv_general_dilated_p
@@ -91,7 +92,8 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
     layer, flow.anchor = Layer.of(eqn, position), position
     lhs, rhs = eqn.invars
     empty = any(0 in shape_of(atom) for atom in (lhs, rhs, layer.result))
-    if not (empty or general.is_weight_gradient(lhs.aval, rhs.aval, eqn.params)):
+    floating = jnp.issubdtype(layer.dtype, jnp.floating)
+    if floating and not (empty or general.is_weight_gradient(lhs.aval, rhs.aval, eqn.params)):
         take_padding(flow, layer)
         if take_upsampling(flow, layer):
             take_input_activation(flow, layer)

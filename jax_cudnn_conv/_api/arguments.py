@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._model.dtypes import is_quantised
 from .._model.geometry import Shape
 
 IntOrInts = int | Sequence[int]
@@ -99,6 +101,9 @@ def floating_dtype(name: str, value: Any) -> jnp.dtype:
 def result_dtype(preferred: Any, data: jnp.dtype, default: jnp.dtype) -> jnp.dtype:
     if preferred is None:
         return default
+    with suppress(TypeError):
+        if is_quantised(data, preferred) and jnp.issubdtype(default, jnp.integer):
+            return jnp.dtype(jnp.int32)
     dtype = floating_dtype("preferred_element_type", preferred)
     if dtype.itemsize < data.itemsize or jnp.issubdtype(data, jnp.complexfloating):
         raise TypeError(

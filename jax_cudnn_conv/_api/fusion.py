@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from .._model.dtypes import sum_dtype, widen
+from .._model.dtypes import is_quantised, sum_dtype, widen
 from .._model.geometry import Shape
 from .._model.problem import Problem
 from .._model.steps import Extent, Step
@@ -47,6 +48,9 @@ def run_fused(
 ) -> Array:
     """Operands are rounded to `bare.dtype`. Float32 weights of 16-bit data get a float32 dw."""
     wanted = fusion.dtype or bare.dtype
+    if is_quantised(bare.dtype, wanted):
+        call = Call(bare.storing(bare.result, wanted), layouts, out_sharding)
+        return reduce(lambda y, step: step(y), fusion.after, convolution(call, a, b, ()))
     result = jnp.dtype(jnp.promote_types(bare.dtype, wanted))
     problem = bare if result == sum_dtype(bare.dtype) else bare.but(dtype=result)
     problem = problem.storing(problem.result, result)

@@ -13,6 +13,7 @@ from jax.extend.core.primitives import conv_general_dilated_p
 from jax.typing import DTypeLike
 
 from .._lowering.route import route
+from .._model.dtypes import is_quantised
 from .._model.geometry import ZEROS, Axis, Geometry, Shape, dilated
 from .._model.options import current_options
 from .._model.problem import Op, Problem, unsupported
@@ -48,8 +49,8 @@ def conv_general_dilated(
 ) -> Array:
     """`lax.conv_general_dilated`, with the same arguments, defaults and dtype rules.
 
-    Pass it as `conv_general_dilated=` to Flax's `nn.Conv` or `nnx.Conv`. What cuDNN cannot take
-    (integers, complex numbers, more than 3 spatial axes) runs in lax.
+    Pass it as `conv_general_dilated=` to Flax's `nn.Conv` or `nnx.Conv`. What this package cannot
+    take, such as more than 3 spatial axes, runs in lax.
     """
     in_lax = partial(
         lax.conv_general_dilated,
@@ -77,6 +78,8 @@ def reason_for_lax(lhs: Any, rhs: Any, params: Params) -> str | None:
     if 0 in (rhs.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:]):
         return "the window is empty"
     dtypes = (lhs.dtype, params["preferred_element_type"] or lhs.dtype)
+    if is_quantised(*dtypes) or dtypes[0] == dtypes[1] == jnp.complex64:
+        return unsupported(jnp.dtype(jnp.float32), lhs.ndim - 2)  # They may run as real ones.
     return next(filter(None, (unsupported(jnp.dtype(t), lhs.ndim - 2) for t in dtypes)), None)
 
 

@@ -72,7 +72,8 @@ def conv(
         dimension_numbers: another layout, in any form that lax takes.
         dtype: round x and w to this dtype, and give the result in it. Float32 weights and biases of
             a 16-bit convolution get their gradients in float32.
-        preferred_element_type: the result's dtype, such as float32 for 16-bit x and w.
+        preferred_element_type: the result's dtype, such as float32 for 16-bit x and w, or
+            int32 for 8-bit integers.
         precision: as in lax: float32 may use TF32 unless it is "highest".
         out_sharding: the result's sharding on an Explicit mesh. By default it follows x's batch
             and spatial axes.

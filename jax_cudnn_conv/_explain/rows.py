@@ -14,6 +14,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._api import general
 from .._lowering.custom_call import custom_call_p
+from .._lowering.real_forms import has_real_form
 from .._model.architectures import architecture_of
 from .._model.geometry import ceil_div
 from .._model.problem import Problem, unsupported
@@ -84,7 +85,8 @@ def _primitive_rows(eqn: JaxprEqn, target: Target, devices: int) -> list[Row]:
         if not architecture.runs_kernels:
             no_gpu = f"sm_{architecture.capability} is older than this package's kernels"
     if eqn.primitive is conv_p and problem:
-        reason = problem.lax_reason or no_gpu or ("it is empty" if problem.geometry.empty else None)
+        reason = None if has_real_form(problem) else problem.lax_reason
+        reason = reason or no_gpu or ("it is empty" if problem.geometry.empty else None)
     elif eqn.primitive is pullback_p:
         reason = unsupported(_types(eqn.invars)[0].dtype, 1) or no_gpu
         reason = 'implementation="xla"' if eqn.params["implementation"] == "xla" else reason

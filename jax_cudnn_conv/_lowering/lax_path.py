@@ -3,9 +3,11 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from .._model.dtypes import sum_dtype
+from .._model.geometry import dilated
 from .._model.problem import Problem
 from .lax_steps import Operands, apply_prologue, convolve_nothing, finish_epilogue
 from .rewrites import run_restated
@@ -30,23 +32,30 @@ def convolve(
 
 
 def _linear(problem: Problem, a: Array, b: Array) -> Array:
+    """The gradients are written out, since JAX transposes a product of integers into booleans."""
     g = problem.geometry
-    spatial = range(1, g.rank + 1)
-    channel_last = (0, g.rank + 1, *spatial)
-    fprop = partial(
+    *spatial, last = range(1, g.rank + 2)
+    data, weights = (0, last, *spatial), (last, last - 1, *range(g.rank))
+    strides, dilation = [axis.stride for axis in g.axes], [axis.dilation for axis in g.axes]
+    conv = partial(
         lax.conv_general_dilated,
-        window_strides=[axis.stride for axis in g.axes],
-        padding=[(axis.pad_low, axis.pad_high) for axis in g.axes],
-        rhs_dilation=[axis.dilation for axis in g.axes],
-        dimension_numbers=lax.ConvDimensionNumbers(
-            channel_last, (g.rank + 1, g.rank, *range(g.rank)), channel_last
-        ),
-        feature_group_count=g.groups,
         precision=problem.precision,
+        preferred_element_type=jnp.promote_types(a.dtype, problem.result_dtype),
     )
+    numbers = lax.ConvDimensionNumbers(data, weights, data)
     if problem.op == "fprop":
-        return fprop(a, b)
-    result = jax.ShapeDtypeStruct(g.shape(problem.result)[1:], a.dtype)
+        padding = [(axis.pad_low, axis.pad_high) for axis in g.axes]
+        return conv(a, b, strides, padding, None, dilation, numbers, g.groups)
+    # How far x and its low padding reach beyond the last output's first tap.
+    beyond = [axis.x + axis.pad_low - dilated(axis.y, axis.stride) for axis in g.axes]
     if problem.op == "dgrad":
-        return jax.linear_transpose(lambda x: fprop(x, b), result)(a)[0]
-    return jax.linear_transpose(lambda w: fprop(a, w), result)(b)[0]
+        padding = [(axis.reach - 1 - axis.pad_low, n) for axis, n in zip(g.axes, beyond)]
+        if g.groups > 1:
+            b = lax.collapse(b.reshape(*b.shape[:-1], g.groups, -1).swapaxes(-2, -3), -3, -1)
+        numbers = numbers._replace(rhs_spec=(last - 1, last, *range(g.rank)))
+        w = lax.rev(b, range(g.rank))
+        return conv(a, w, [1] * g.rank, padding, strides, dilation, numbers, g.groups)
+    padding = [(axis.pad_low, axis.reach - 1 - n) for axis, n in zip(g.axes, beyond)]
+    by_channel = (last, 0, *spatial)
+    numbers = lax.ConvDimensionNumbers(by_channel, by_channel, (last - 1, last, *range(g.rank)))
+    return conv(a, b, dilation, padding, None, strides, numbers, 1, g.groups)

@@ -15,3 +15,8 @@ def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
 
 def widen(array: Array) -> Array:
     return array.astype(sum_dtype(array.dtype))
+
+
+def is_quantised(data: DTypeLike, result: DTypeLike) -> bool:
+    """Whether 8-bit integers are summed in int32."""
+    return jnp.dtype(data) in (jnp.int8, jnp.uint8) and jnp.dtype(result) == jnp.int32

@@ -7,7 +7,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from .._lowering import gpu_path, lax_path
+from .._lowering import gpu_path, lax_path, real_forms
 from .._lowering.lax_steps import operands_in
 from .._model.geometry import Role
 from .._model.problem import Problem
@@ -40,7 +40,13 @@ def _run(form: Callable[..., list[Array]], problem: Problem, *inputs: Array) -> 
     return [result.astype(problem.result_dtype) for result in results]
 
 
+def _multiply(problem: Problem, a: Array, b: Array) -> Array:
+    return conv_p.bind(a, b, problem=problem)[0]
+
+
 def _on_gpu(*inputs: Array, problem: Problem, devices: int) -> list[Array]:
+    if real_forms.has_real_form(problem):
+        return _run(partial(real_forms.convolve, multiply=_multiply), problem, *inputs)
     if problem.lax_reason:
         return _run(partial(lax_path.convolve, widen=False), problem, *inputs)
     return _run(partial(gpu_path.convolve, devices=devices), problem, *inputs)

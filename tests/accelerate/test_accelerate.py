@@ -275,9 +275,9 @@ def test_implementation():
 
 
 def test_what_cudnn_cannot_take_is_left_and_listed():
-    x, w = X.astype("complex64"), W.astype("complex64")
+    x, w = X.astype("int16"), W.astype("int16")
     assert [row.reason for row in jcc.explain(jcc.accelerate(conv), x, w)] == [
-        "cuDNN does not take complex64"
+        "cuDNN does not take int16"
     ]
-    with pytest.raises(ValueError, match="does not take complex64"):
+    with pytest.raises(ValueError, match="does not take int16"):
         jcc.accelerate(conv, "cudnn")(x, w)

@@ -121,7 +121,7 @@ def test_preferred_element_type(backend, dtype, preferred):
     ("shape", "dtype", "reason"),
     [
         ((1, 2, 4, 4), "int8", "cuDNN does not take int8"),
-        ((1, 2, 4, 4), "complex64", "cuDNN does not take complex64"),
+        ((1, 2, 4, 4), "int16", "cuDNN does not take int16"),
         ((1, 2, 3, 3, 3, 3), "float32", "1 to 3 spatial axes, not 4"),
         ((1, 2), "float32", "1 to 3 spatial axes, not 0"),
     ],

@@ -152,7 +152,7 @@ def test_any_other_function_is_applied_afterwards(backend):
     assert_close(found, np.logaddexp(DENSE.preactivation(x, w, bias), 0))
 
 
-def test_complex_numbers_run_in_lax(backend):
+def test_complex_data_with_real_weights(backend):
     x, w, bias, _ = DENSE.inputs()
     found = jcc.conv(x * 1j, w, bias, precision="highest")
     assert_close(found.imag, DENSE.preactivation(x, w, None))
