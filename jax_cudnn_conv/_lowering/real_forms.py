@@ -6,6 +6,7 @@ from math import prod
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from .._model.dtypes import is_quantised
 from .._model.geometry import ZEROS, Axis, ceil_div
@@ -38,7 +39,7 @@ def convolve(
     return finish_epilogue(problem, 0, [form(problem, a, b, multiply)], operands)
 
 
-def _bare(problem: Problem, dtype: type) -> Problem:
+def _bare(problem: Problem, dtype: DTypeLike) -> Problem:
     return problem.making(problem.result).but(dtype=jnp.dtype(dtype), stored=())
 
 
