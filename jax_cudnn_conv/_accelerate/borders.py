@@ -104,7 +104,8 @@ def _before_broadcast(flow: Dataflow, eqn: JaxprEqn) -> Any:
             break
         view, smaller = views.backward(view, one), shape_of(one.invars[0])
         if len(smaller) == len(shape) and view == views.of_operand(views.whole(shape), smaller):
-            return one.invars[0] if all(n in (1, m) for n, m in zip(smaller, shape)) else None
+            stretched = all(n in (1, m) for n, m in zip(smaller, shape))
+            return one.invars[0] if stretched and isinstance(one.invars[0], Var) else None
     return None
 
 

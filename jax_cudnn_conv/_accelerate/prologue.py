@@ -133,9 +133,11 @@ def take_input_activation(flow: Dataflow, layer: Layer) -> None:
 
 def _own_maker(flow: Dataflow, layer: Layer, source: Source) -> JaxprEqn | None:
     """The equation that makes it, if nothing but the way to the convolution's data reads it."""
+    eqn = flow.free_maker(source.atom)
+    if not eqn or source.atom is layer.rhs:
+        return None
     readers = flow.readers[source.atom]
-    own = len(readers) == 1 or readers <= set(layer.positions)
-    return flow.free_maker(source.atom) if own and source.atom is not layer.rhs else None
+    return eqn if len(readers) == 1 or readers <= set(layer.positions) else None
 
 
 def _before_views(flow: Dataflow, layer: Layer) -> tuple[Source, list[int]]:

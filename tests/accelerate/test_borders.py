@@ -127,3 +127,14 @@ def test_a_convolution_that_adds_zeros_around_the_pad_keeps_both():
 
     assert described(fn, X, W) == ("fprop", ZEROS, ZEROS)
     assert_same(fn, X, W)
+
+
+@pytest.mark.parametrize("mode", [None, "edge", "wrap"])
+def test_an_input_that_is_a_literal(mode):
+    """As the gradient of a critic's one score is."""
+
+    def fn(w):
+        one = jnp.ones((1, 1, 1, 1))
+        return conv(pad(one, mode) if mode else one, w, "SAME" if mode is None else "VALID")
+
+    assert_same(fn, W[:, :, :1])

@@ -24,10 +24,14 @@ SIZES = {
 }
 
 
-@pytest.mark.parametrize("name", networks.NETWORKS)
-def test_a_network_keeps_its_size(name):
-    if name == "convnext":
+@pytest.fixture(params=networks.NETWORKS)
+def name(request):
+    if request.param == "convnext":
         pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return request.param
+
+
+def test_a_network_keeps_its_size(name):
     workload = networks.build(name, tiny=False)
     carry, batch = argument_types(workload)
     sizes = (sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in (carry.params, batch))
@@ -35,8 +39,6 @@ def test_a_network_keeps_its_size(name):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(carry.params)} == {"float32"}
 
 
-# A network for each kind of step: linen, inference and clipped gradients.
-@pytest.mark.parametrize("name", ["seeds", "decoder", "dp_sgd"])
 def test_only_our_step_holds_our_calls(name):
     workload = networks.build(name, tiny=True)
     types = argument_types(workload)
