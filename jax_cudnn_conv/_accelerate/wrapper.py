@@ -35,7 +35,7 @@ def accelerate(*, implementation: str | None = None) -> Decorator: ...
 def accelerate(fn: Any = ..., implementation: str | None = None) -> Any:
     """Returns `fn` with every convolution in it run by this package.
 
-    A zero pad and an activation before a convolution, and biases, scales, residuals and
+    A pad and an activation before a convolution, and biases, scales, residuals and
     activations after it, are fused with it where that saves a pass over memory. `fn` is traced on
     each call, so put `jax.jit` outside. A function that holds no convolution gives one warning.
 
