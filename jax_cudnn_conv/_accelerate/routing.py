@@ -33,6 +33,7 @@ from .equations import (
 )
 from .frames import frames_of
 from .inlining import Span, can_open, close_jits, open_jits
+from .integers import IN_LAX, has_integer_engines
 from .layer import Layer
 from .norms import replace_norms
 from .notes import noted
@@ -100,6 +101,8 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
         take_float32_weights(flow, layer)
         flow.claimed.update(layer.positions)
         take_epilogue(flow, layer)
+    elif has_integer_engines(flow, layer):
+        layer.params["declined"] = IN_LAX
     return layer
 
 

@@ -101,7 +101,7 @@ def floating_dtype(name: str, value: Any) -> jnp.dtype:
 def result_dtype(preferred: Any, data: jnp.dtype, default: jnp.dtype) -> jnp.dtype:
     if preferred is None:
         return default
-    with suppress(TypeError):
+    with suppress(TypeError, ValueError):
         if is_quantised(data, preferred) and jnp.issubdtype(default, jnp.integer):
             return jnp.dtype(jnp.int32)
     dtype = floating_dtype("preferred_element_type", preferred)

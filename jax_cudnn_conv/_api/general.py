@@ -25,7 +25,8 @@ from .shapes import forward_geometry, layouts_of
 from .sharding import OutSharding, check_out_sharding
 from .upsampling import folded, upsampled_shape
 
-# The parameters of lax's primitive, which are in canonical form, and perhaps "padding_mode".
+# The parameters of lax's primitive, which are in canonical form, and perhaps two of `accelerate`'s:
+# "padding_mode", and in "declined" why it is to stay in lax.
 Params = Mapping[str, Any]
 
 # A weight gradient's result is a window, and few windows are larger than this and their output too.
@@ -116,6 +117,8 @@ def run(
         op: Op, g: Geometry, layouts: tuple[Layout, Layout, Layout], a: Array, b: Array
     ) -> Array:
         problem = Problem(op, g, dtype, precision, implementation, current_options())
+        if implementation is None and "declined" in params:
+            problem = problem.but(implementation="xla", declined=params["declined"])
         if b.dtype != dtype and not repeats and (g.empty or not route(problem.making("w")).ours):
             # The program rounds dw to 16 bits, and so do cuDNN's fast engines.
             b = b.astype(dtype)

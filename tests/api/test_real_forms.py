@@ -135,6 +135,24 @@ def test_an_int32_bias_and_relu(backend, transposed):
     np.testing.assert_array_equal(case.layer(x, w, bias), exact, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("after", "stays"),
+    [
+        (lambda y: y.reshape(2, -1).astype(jnp.float32), True),
+        (lambda y: jnp.clip(y, -128, 127).astype(jnp.int8), True),
+        (lambda y: jnp.clip(y, -127, 127).astype(jnp.int8), False),
+        (lambda y: y.astype(jnp.bfloat16), False),
+        (lambda y: (y + 1).astype(jnp.float32), False),
+    ],
+)
+def test_accelerate_leaves_to_lax_what_its_integer_engines_take(after, stays):
+    x, w = extremes(0, "int8", 2, 5, 5, 4), extremes(1, "int8", 3, 3, 4, 8)
+    fn = jcc.accelerate(lambda x, w: after(in_lax(x, w, preferred_element_type=jnp.int32)))
+    assert cuda_calls(fn, x, w) == {"convolution" if stays else "fprop": 1}
+    (row,) = jcc.plan("H100", fn, x, w)
+    assert ("has integer engines in lax" in (row.reason or "")) == stays
+
+
 def test_an_int32_result_would_drop_a_float_bias():
     x = np.ones((1, 4, 1), np.int8)
     with pytest.raises(TypeError, match="must be a floating-point dtype"):
