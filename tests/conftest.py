@@ -72,12 +72,6 @@ def backend(request):
         yield request.param
 
 
-@pytest.fixture
-def exact():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
 @pytest.fixture(scope="module")
 def gpu_lowering():
     """On the GPU if there is one, and with exact products."""

@@ -61,7 +61,8 @@ def conv(
         input_shift: as `input_scale`, and added after it.
         input_activation: as `activation`, but of x. It comes before the padding.
         upsample: repeat each pixel of x this often before it is padded; an int, or one per spatial
-            axis. The large x is never made unless there are strides or dilation too.
+            axis. The large x is made only with strides, dilation, or a reflection of that many
+            positions or more.
         strides: an int, or one per spatial axis.
         padding: "SAME", "SAME_LOWER", "VALID", "CAUSAL" (1D), an int, or an int or `(low, high)`
             per spatial axis. It may be uneven or negative.

@@ -76,11 +76,13 @@ def _all_ends(problem: Problem) -> list[Ends]:
 
 def corrects_borders(problem: Problem) -> bool:
     g, all_ends = problem.geometry, _all_ends(problem)
+    if not all_ends:
+        return False
     long = all(_MIN_SHORTENING * ends.short.x <= g.axes[ends.number].x for ends in all_ends)
     large = g.size("x") * problem.dtype.itemsize >= _MIN_BYTES * len(all_ends)
     # The parts of dw are added in float32, which cuDNN is slower to give from 16 bits.
     wide = problem.op != "wgrad" or problem.dtype.itemsize > 2 or route(problem).ours
-    return bool(all_ends) and long and large and wide and not problem.options.engines
+    return long and large and wide and not problem.options.engines
 
 
 def zero_padded(problem: Problem) -> Problem:

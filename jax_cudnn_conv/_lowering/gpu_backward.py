@@ -1,7 +1,7 @@
 """The backward pass on an NVIDIA GPU as one call."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
@@ -81,6 +81,7 @@ def _bordered(
     if not gradients:
         return None
 
+    @cache
     def dz(ends: borders.Ends) -> Array:
         short = {name: ends.cut("y", named[name]) for name in ("dy", "saved") if name in named}
         found = lax_steps.pull_back(

@@ -8,13 +8,18 @@ from jax import Array
 
 from .._model.dtypes import widen
 from .._model.problem import Problem
-from .._model.steps import SLOPE, TOTAL, Derivative, Extent, Steps, operand_name
+from .._model.steps import SLOPE, TOTAL, Derivative, Extent, Steps, operand_name, operand_names
 
 Operands = Sequence[Array | None]  # One for each step.
 
 
 def operands_in(steps: Steps, named: Mapping[str, Array]) -> Operands:
     return [named.get(operand_name(i)) for i in range(len(steps))]
+
+
+def by_step(steps: Steps, given: Sequence[Array]) -> Operands:
+    """From the operands of those steps that have one."""
+    return operands_in(steps, dict(zip(operand_names(steps), given)))
 
 
 def _lined_up(operand: Array | None, ndim: int) -> Any:

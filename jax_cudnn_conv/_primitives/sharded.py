@@ -14,11 +14,16 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from .._lowering.custom_call import devices_to_share
-from .._lowering.lax_steps import Operands
+from .._lowering.lax_steps import by_step
 from .._lowering.rewrites import Restatement, run_restated
 from .._lowering.rewrites.padding import write_out_borders
 from .._lowering.spmd.annotations import shards_only_the_batch
-from .._lowering.spmd.partitioner import can_call_back, convolve_partitioned, with_devices
+from .._lowering.spmd.partitioner import (
+    can_call_back,
+    convolve_bound,
+    convolve_partitioned,
+    with_devices,
+)
 from .._model.problem import Problem
 
 Function = Callable[..., Sequence[Array]]
@@ -101,9 +106,8 @@ def _restated(
     b: Array,
     *of_steps: Array,
 ) -> list[Array]:
-    def bind(inner: Problem, a: Array, b: Array, operands: Operands) -> list[Array]:
-        return primitive.bind(a, b, *(x for x in operands if x is not None), problem=inner)
-
-    rest = iter(of_steps)
-    operands = [next(rest) if step.extent else None for step in problem.epilogue]
-    return run_restated(problem, restatement, a, b, operands, bind)
+    operands, convolve = (
+        by_step(problem.epilogue, of_steps),
+        partial(convolve_bound, primitive.bind),
+    )
+    return run_restated(problem, restatement, a, b, operands, convolve)

@@ -126,7 +126,7 @@ def _totals_jvp(
     def tangent_of(name: str) -> Any:
         summed = range(found[name].ndim - 1, x.ndim - 1)
         if name == SLOPE and steps == _SQUARE and dots:
-            return 2 * dots["z"].sum(summed)
+            return 2 * dots["z"].sum(summed)  # Every norm has this, and it is quicker to trace.
         if name != TOTAL:
             in_lax = _from_wide(_totals_in_lax)
             return common.jvp_through(in_lax, primals, tangents, wanted=(name,), **params)[1][0]

@@ -15,9 +15,10 @@ from jax.nn import relu
 from jax_cudnn_conv._model.kinds import ACTIVATIONS
 
 from ..support.cases import normal
+from ..support.norms import problems_of
 from ..support.recipes import check_recipe
 from .test_accelerate import KEY, exact  # noqa: F401
-from .test_steps import BF16, F32, X, assert_same, problems, steps
+from .test_steps import BF16, F32, X, assert_same, steps
 
 pytestmark = pytest.mark.usefixtures("exact")
 
@@ -110,14 +111,14 @@ def test_steps_are_found(library, block):
 @pytest.mark.parametrize("library", [linen, equinox])
 @pytest.mark.parametrize("copies", [(), (2,)])
 def test_a_float32_bias_is_read_before_its_cast(library, copies):
-    (problem,) = problems(*network(library(BF16), lambda f, x, c, s: f(x), BF16, copies))
+    (problem,) = problems_of(*network(library(BF16), lambda f, x, c, s: f(x), BF16, copies))
     assert (problem.dtype, problem.epilogue[0].dtype) == (BF16, F32)
 
 
 def test_float32_weights_are_read_before_their_cast():
     layer = nn.Conv(32, (3, 3), feature_group_count=32, dtype=BF16)
     x = jax.ShapeDtypeStruct((8, 56, 56, 32), BF16)
-    (problem,) = problems(layer.apply, jax.eval_shape(layer.init, KEY, x), x)
+    (problem,) = problems_of(layer.apply, jax.eval_shape(layer.init, KEY, x), x)
     assert (problem.dtype, problem.dtype_of("w")) == (BF16, F32)
 
 
@@ -125,6 +126,6 @@ def test_float32_weights_are_read_before_their_cast():
 def test_preferred_element_type(copies):
     wide = partial(lax.conv_general_dilated, preferred_element_type=jnp.float32)
     library = linen(BF16, conv_general_dilated=wide)
-    (problem,) = problems(*network(library, lambda f, x, c, s: relu(f(x)), BF16, copies))
+    (problem,) = problems_of(*network(library, lambda f, x, c, s: relu(f(x)), BF16, copies))
     assert [step.label for step in problem.epilogue] == ["bias", "relu"]
     assert (problem.dtype, problem.result_dtype) == (BF16, F32)

@@ -17,10 +17,9 @@ import jax_cudnn_conv as jcc
 from jax_cudnn_conv._accelerate import templates
 from jax_cudnn_conv._model.kinds import ACTIVATIONS
 from jax_cudnn_conv._model.steps import MAX_STEPS
-from jax_cudnn_conv._primitives.convolution import conv_p
 
 from ..support.cases import assert_trees_close, normal
-from ..support.norms import assert_same
+from ..support.norms import assert_same, problems_of
 from ..support.platforms import cuda_text, problems_in
 from .test_accelerate import KEY, conv, exact, fused  # noqa: F401
 
@@ -32,22 +31,11 @@ X, R, W = normal(0, 4, 4, 4, 4), normal(1, 4, 4, 4, 4), normal(2, 3, 3, 4, 4, sc
 B = 1 + normal(3, 4, scale=0.2)
 
 
-def problems(fn, *args):
-    def walk(jaxpr):
-        for eqn in jaxpr.eqns:
-            if eqn.primitive is conv_p:
-                yield eqn.params["problem"]
-            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
-                yield from walk(inner)
-
-    return list(walk(jax.make_jaxpr(jcc.accelerate(fn))(*args).jaxpr))
-
-
 def steps(fn, *args):
     """As `fused` gives them, with a comma between layers, but without compiling."""
     return ", ".join(
         " ".join([*(f"input_{s.kind}" for s in p.prologue), *(s.label for s in p.epilogue)])
-        for p in problems(fn, *args)
+        for p in problems_of(fn, *args)
     )
 
 
@@ -216,7 +204,7 @@ CASTS = {
 def test_casts(fn, expected, written):
     args = X.astype(BF16), W.astype(BF16), B
     assert steps(fn, *args) == expected
-    assert [problem.result_dtype for problem in problems(fn, *args)] == [written]
+    assert [problem.result_dtype for problem in problems_of(fn, *args)] == [written]
     assert_same(fn, *args, kind="bfloat16")
 
 

@@ -18,6 +18,12 @@ X, W, SCALE, SHIFT = block_inputs((3, 4, 5, 4))
 LAST, FIRST = ("NHWC", "HWIO", "NHWC"), ("NCHW", "HWIO", "NCHW")
 
 
+@pytest.fixture
+def exact():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 def assert_same(ours, theirs, *args):
     assert_trees_close(*(jax.jit(with_gradients(fn))(*args) for fn in (ours, theirs)))
 

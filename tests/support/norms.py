@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv._primitives.convolution import conv_p
 
 from .cards import equations
 from .cases import assert_trees_close, normal
@@ -75,7 +76,7 @@ def assert_same(fn, *args, kind="float32"):
 def problems_of(fn, *args):
     """Of the layers that `accelerate` makes."""
     found = equations(jax.make_jaxpr(jcc.accelerate(fn))(*args).jaxpr)
-    return [eqn.params["problem"] for eqn in found if "problem" in eqn.params]
+    return [eqn.params["problem"] for eqn in found if eqn.primitive is conv_p]
 
 
 def passes(fn, *args):

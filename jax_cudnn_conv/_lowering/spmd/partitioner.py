@@ -16,12 +16,18 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from ..._model.problem import Problem
 from ..custom_call import devices_to_share
-from ..lax_steps import Operands
+from ..lax_steps import Operands, by_step
 from .each_device import convolve_share
 from .split import Factors, Spec, choose_split, factors_of, spatial_factor, summed_factors
 
 # Takes the two operands, those of the steps that have one, and `problem=`.
 Bind = Callable[..., Sequence[Array]]
+
+
+def convolve_bound(
+    bind: Bind, problem: Problem, a: Array, b: Array, operands: Operands
+) -> list[Array]:
+    return list(bind(a, b, *(x for x in operands if x is not None), problem=problem))
 
 
 def can_call_back(ctx: mlir.LoweringRuleContext) -> bool:
@@ -104,16 +110,12 @@ def _partition(
 ) -> Any:
     split = choose_split(problem, mesh.shape, [_spec(mesh, x) for x in (*inputs[:2], outputs[0])])
 
-    def convolve(local: Problem, a: Array, b: Array, operands: Operands) -> list[Array]:
-        return list(bind(a, b, *(x for x in operands if x is not None), problem=local))
-
     def on_each_device(a: Array, b: Array, *of_steps: Array) -> list[Array]:
-        rest = iter(of_steps)
-        operands = [next(rest) if step.extent else None for step in problem.epilogue]
+        operands = by_step(problem.epilogue, of_steps)
         # XLA calls back under whatever settings hold when it compiles, such as the user's mesh.
         x64 = jax.enable_x64(problem.dtype == np.float64)
         with x64, jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            return convolve_share(convolve, split, problem, a, b, operands)
+            return convolve_share(partial(convolve_bound, bind), split, problem, a, b, operands)
 
     def sharding(spec: Spec) -> NamedSharding:
         return NamedSharding(mesh, PartitionSpec(*(names or None for names in spec)))
