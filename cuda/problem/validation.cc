@@ -54,7 +54,8 @@ void validate_steps(const Problem& p) {
     }
   }
   require(p.op != Op::kWgrad || p.epilogue.empty(), "wgrad takes no epilogue");
-  bool takes_x = p.op == Op::kFprop || p.op == Op::kWgrad;
+  bool one_pass = p.op == Op::kBackward && p.prologue.size() == 1 && !p.transposed;
+  bool takes_x = p.op == Op::kFprop || p.op == Op::kWgrad || (one_pass && !p.recomputes());
   bool takes_y = p.op == Op::kDgrad || p.op == Op::kWgrad;
   require(p.prologue.empty() || (p.prologue_of == kX ? takes_x : p.prologue_of == kY && takes_y),
           "the prologue must be of a convolution's x or y operand");

@@ -14,7 +14,9 @@ from . import borders, lax_steps, workspace
 from .custom_call import custom_call, describe_steps, gradient_role
 from .each_copy import for_each_copy
 from .gpu_path import convolve, describe
+from .lax_steps import Operands
 from .rewrites import REWRITES, Rewrite, map_back
+from .rewrites.restatement import is_view
 from .route import BIAS, has_one_pass_backward, runs_each_copy
 from .slicing import Slicing, slice_up
 
@@ -45,6 +47,8 @@ def one_pass_backward(
         agreed = restatement and for_wgrad and restatement.geometry == for_wgrad.geometry
         if not (restatement and agreed and (map_bias := restatement.bias_of(problem.result))):
             return None
+        if problem.prologue and not is_view(restatement.x, g.shape("x")):
+            return None  # XLA makes the prologue part of the copy.
         maps = {name: getattr(restatement, role) for name, role in _sides(problem).items()}
         maps[BIAS] = map_bias
         inner = problem.with_wide_dw() if restatement.repeats_weights else problem
@@ -90,9 +94,13 @@ def _bordered(
         return found["z"].astype(problem.dtype)
 
     run, (dx, dw, *dbias) = partial(convolve, devices=devices), gradients
-    dx = borders.with_borders(problem.making("x"), dx, lambda e: (dz(e), named["w"], ()), run)
+
+    def for_dx(ends: borders.Ends) -> tuple[Array, Array, Operands]:
+        return dz(ends), named["w"], [ends.cut("x", named["a"]) for _ in problem.prologue]
+
+    dx = borders.with_borders(problem.input_gradient(), dx, for_dx, run)
     dw = borders.with_borders(
-        problem.making("w"), dw, lambda e: (e.cut("x", named["a"]), dz(e), ()), run
+        problem.weight_gradient(), dw, lambda e: (e.cut("x", named["a"]), dz(e), ()), run
     )
     return [dx, dw, *dbias]
 
@@ -120,6 +128,7 @@ def _call_backward(
     if bias_dtype is not None:
         outputs[gradient_role(BIAS)] = ShapeDtypeStruct(_bias_shape(one_slice)[1:], bias_dtype)
     description = describe(slicing, "backward") | {
+        "prologue": describe_steps(problem.prologue),
         "epilogue": describe_steps(problem.epilogue),
         "transposed": problem.op == "dgrad",
         "saved_at": problem.saved_at,

@@ -99,7 +99,7 @@ def _hopper_can_take(problem: Problem, taps: int = _MAX_HOPPER_TAPS) -> bool:
         and problem.architecture.tma_and_wgmma
         and problem.large
         and not _forces_stencil(problem)
-        and (problem.dtype.itemsize == 2 or (problem.tensor_cores and problem.op != "wgrad"))
+        and (problem.dtype.itemsize == 2 or (problem.tensor_cores and g.copies == 1))
         and not (_suits_stencil(problem) or (g.groups > 1 and g.depthwise))
         and (g.groups == 1 or g.group_channels % 16 == g.group_features % 16 == 0)
         and g.taps <= taps
@@ -174,7 +174,8 @@ def one_pass_takes(problem: Problem, wanted: Collection[str]) -> bool:
     used = {operand_name(i) for i in derivative.of_operands if not derivative.is_dy(i)}
     used.update(derivative.operands_read(problem.saved_at))
     has_bias = [(step.kind, step.extent) for step in problem.epilogue[:1]] == [("add", "channel")]
-    plain = not (problem.prologue or problem.wide)
+    before = [step.row.keeps_zero for step in problem.prologue]
+    plain = not problem.wide and (not before or (before == [True] and problem.op == "fprop"))
     return plain and {"a", "w"} <= set(wanted) and used <= ({BIAS} if has_bias else set())
 
 
@@ -188,6 +189,8 @@ def has_one_pass_backward(problem: Problem, sums: bool) -> bool:
         or (wgrad.wide and not writes_wide_result(wgrad))
     ):
         return False
+    if problem.prologue:
+        return _suits_hopper(wgrad) and fuses_input_steps(wgrad)
     if _suits_stencil(problem):
         return problem.op == "fprop" and g.rank <= 2 and g.taps <= _MAX_ONE_PASS_TAPS
     forms_dz = problem.op == "fprop" and (sums or not only_adds(problem.epilogue))

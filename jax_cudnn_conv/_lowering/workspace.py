@@ -76,7 +76,7 @@ def for_backward(problem: Problem) -> int:
     """Room for the separate passes, in case they win. Their dz is no more limited than a call's."""
     dz = 0 if only_adds(problem.epilogue) else _room_for(problem, problem.result)
     one_row = for_sums(1, 1, problem.result_shape[-1], problem.dtype.itemsize)
-    return dz + max(for_convolution(problem.making("w")), one_row)
+    return dz + max(for_convolution(problem.weight_gradient()), one_row)
 
 
 def for_sums(matrices: int, rows: int, features: int, item_size: int) -> int:

@@ -139,6 +139,16 @@ class Problem:
         op = next(op for op, roles in _ROLES.items() if roles[2] == result)
         return self.until(0).but(op=op, prologue=(), prologue_of="x")
 
+    def input_gradient(self) -> Self:
+        """The convolution that gives the input's gradient from dz, through the prologue. Each of
+        its steps takes the input of the prologue's step as its operand."""
+        back = (replace(s, extent="full", dtype=self.dtype, pulls_back=True) for s in self.prologue)
+        return self.making(self.operands[0]).but(epilogue=tuple(back))
+
+    def weight_gradient(self) -> Self:
+        side = self.operands[0] if self.prologue else "x"
+        return self.making("w").but(prologue=self.prologue, prologue_of=side)
+
     def for_gradients(self) -> Self:
         """A float32 result's gradient is rounded to the data's dtype, unless that loses range or
         precision that was asked for."""

@@ -46,26 +46,42 @@ def _tangent(problem: Problem, dots: Named, known: Mapping[str, Any]) -> Array:
 
 
 def _backward_in_parts(
-    *operands: Array, problem: Problem, names: Names, wanted: Names, fused: bool = False
+    *operands: Array, problem: Problem, names: Names, wanted: Names
 ) -> list[Array]:
-    gradients = parts.backward(problem, wanted, dict(zip(names, operands)), fused=fused)
+    named = dict(zip(names, operands))
+    gradients = parts.through_epilogue(problem, wanted, named)
+    gradients |= parts.through_product(problem, wanted, gradients.get("z"), named, fused=False)
     return [gradients[name] for name in wanted]
 
 
 def _backward_on_gpu(
     *operands: Array, problem: Problem, names: Names, wanted: Names, devices: int
 ) -> list[Array]:
-    named, derivative = dict(zip(names, operands)), Derivative(problem.epilogue, wanted)
-    if one_pass_takes(problem, wanted):
-        given = {
-            operand_name(i): named["dy"] for i in derivative.of_operands if derivative.is_dy(i)
-        }
-        bias_dtype = problem.epilogue[0].dtype if BIAS in set(wanted) - set(given) else None
-        rounded = named | {"w": named["w"].astype(problem.dtype)}
-        if results := gpu_backward.one_pass_backward(problem, rounded, bias_dtype, devices=devices):
-            gradients = dict(zip(("a", "w", BIAS), results)) | given
-            return [gradients[name].astype(_input_type(problem, name)[1]) for name in wanted]
-    return _backward_in_parts(*operands, problem=problem, names=names, wanted=wanted, fused=True)
+    named = dict(zip(names, operands))
+    if not (gradients := _in_one_pass(problem, wanted, named, devices)):
+        gradients = parts.through_epilogue(problem, wanted, named)
+        dz: Any = gradients.get("z")
+        if problem.epilogue and {"a", "w"} <= set(wanted):
+            rest = {"dy": dz, "a": named["a"], "w": named["w"]}
+            gradients |= _in_one_pass(problem.until(0), ("a", "w"), rest, devices)
+        left = set(wanted) - set(gradients)
+        gradients |= parts.through_product(problem, left, dz, named, fused=True)
+    return [gradients[name] for name in wanted]
+
+
+def _in_one_pass(problem: Problem, wanted: Names, named: Named, devices: int) -> dict[str, Array]:
+    """Empty if there is no such call."""
+    if not one_pass_takes(problem, wanted):
+        return {}
+    derivative = Derivative(problem.epilogue, wanted)
+    given = {operand_name(i): named["dy"] for i in derivative.of_operands if derivative.is_dy(i)}
+    bias_dtype = problem.epilogue[0].dtype if BIAS in set(wanted) - set(given) else None
+    rounded = {**named, "w": named["w"].astype(problem.dtype)}
+    results = gpu_backward.one_pass_backward(problem, rounded, bias_dtype, devices=devices)
+    if not results:
+        return {}
+    gradients = dict(zip(("a", "w", BIAS), results)) | given
+    return {name: gradients[name].astype(_input_type(problem, name)[1]) for name in wanted}
 
 
 def _tangent_in_parts(*operands: Array, problem: Problem, names: Names, **_: Any) -> list[Array]:

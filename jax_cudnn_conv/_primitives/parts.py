@@ -1,7 +1,6 @@
 """A layer's two derivatives written out in parts: convolutions, and the steps around them."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 from jax import Array
@@ -50,34 +49,35 @@ def _activated(problem: Problem, a: Array) -> Array:
     return lax_steps.values(problem.prologue, a)[-1].astype(a.dtype) if problem.prologue else a
 
 
-def backward(problem: Problem, wanted: Collection[str], named: Named, *, fused: bool) -> Named:
-    """If `fused`, the prologue goes into dgrad and wgrad, which can then only be lowered."""
-    linear, (a, _) = problem.for_gradients(), problem.operands
+def through_epilogue(problem: Problem, wanted: Collection[str], named: Named) -> dict[str, Array]:
+    """The gradients of the steps' operands and, as "z", that of the product."""
     of_steps = tuple(dict.fromkeys("z" if name in ("a", "w") else name for name in wanted))
-    gradients = pull_back(
+    return pull_back(
         Derivative(problem.epilogue, of_steps),
         problem.saved_at,
         _with_saved(problem, wanted, named),
-        linear.dtype,
+        problem.for_gradients().dtype,
         problem.implementation,
     )
-    dz: Any = gradients.get("z")
+
+
+def through_product(
+    problem: Problem, wanted: Collection[str], dz: Any, named: Named, *, fused: bool
+) -> dict[str, Array]:
+    """If `fused`, the prologue goes into dgrad and wgrad, which can then only be lowered."""
+    linear, (a, _), gradients = problem.for_gradients(), problem.operands, {}
     fused = fused and bool(problem.prologue) and linear.dtype == problem.dtype
     if "a" in wanted and fused:
-        steps = [
-            replace(s, extent="full", dtype=linear.dtype, pulls_back=True) for s in problem.prologue
-        ]
         inputs = lax_steps.values(problem.prologue[:-1], named["a"])
         operands = {operand_name(i): x.astype(linear.dtype) for i, x in enumerate(inputs)}
-        dgrad = linear.making(a).but(epilogue=tuple(steps))
-        gradients["a"] = convolve(dgrad, {"a": dz, "w": named["w"], **operands})[0]
+        operands |= {"a": dz, "w": named["w"]}
+        gradients["a"] = convolve(linear.input_gradient(), operands)[0]
     elif "a" in wanted:
         da = make(linear, a, {problem.result: dz, "w": named["w"]})
         gradients["a"] = _through_prologue(problem, da, named["a"]) if problem.prologue else da
     if "w" in wanted and fused:
         sides = {problem.result: dz, a: named["a"]}
-        wgrad = linear.making("w").but(prologue=problem.prologue, prologue_of=a)
-        gradients["w"] = convolve(wgrad, {"a": sides["x"], "w": sides["y"]})[0]
+        gradients["w"] = convolve(linear.weight_gradient(), {"a": sides["x"], "w": sides["y"]})[0]
     elif "w" in wanted:
         gradients["w"] = make(linear, "w", {problem.result: dz, a: _activated(problem, named["a"])})
     return gradients

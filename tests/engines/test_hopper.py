@@ -26,6 +26,10 @@ def half(*arguments, **keywords):
     return Case(*arguments, **{"dtype": "bfloat16"} | keywords)
 
 
+def tf32(*arguments, **keywords):
+    return Case(*arguments, precision="default", **keywords)
+
+
 AWKWARD = {
     "square": half((3, 19, 21, 64), (3, 3), 64),
     "narrow": half((5, 17, 27, 32), (3, 3), 32, activation="relu", dtype="float16"),
@@ -52,7 +56,11 @@ AWKWARD = {
     "overlapping_up": half((2, 9, 7, 32), (4, 4), 32, 2, transposed=True, activation="silu"),
     "transposed": half((2, 9, 7, 32), (3, 3), 40, transposed=True),
     "wide": half((1, 10, 9, 136), (3, 3), 128),
-    "tf32": Case((2, 11, 13, 64), (3, 3), 40, precision="default", activation="silu"),
+    "tf32": tf32((2, 11, 13, 64), (3, 3), 40, activation="silu"),
+    "tf32_narrow": tf32((3, 9, 11, 16), (3, 3), 32, activation="identity"),
+    "tf32_strided": tf32((2, 77, 32), (4,), 72, 2, activation="relu"),
+    "tf32_grouped": tf32((2, 9, 10, 96), (2, 2), 32, groups=2, activation="tanh"),
+    "tf32_up": tf32((2, 9, 7, 32), (2, 2), 24, 2, transposed=True),
 }
 AWKWARD |= {
     f"{name}_with_steps": as_block(AWKWARD[name], **steps)
@@ -64,6 +72,7 @@ AWKWARD |= {
         "strided": {"activation": "snake", "input_activation": "hard_swish"},
         "grouped": {"scale": "sample", "residual": "before", "activation": "gelu_exact"},
         "overlapping_up": {"residual": "before", "input_activation": "relu"},
+        "tf32_narrow": {"input_activation": "elu", "activation": "elu"},
         "tf32": {"residual": "before", "input_activation": "leaky_relu"},
     }.items()
 }
@@ -98,7 +107,7 @@ def problems_of(name, apart=True):
 def test_each_problem_left_for_the_kernel_has_a_configuration(name):
     problems = problems_of(name)
     expected = "wgrad" if name in EXAMPLES else "backward"
-    if name == "tf32" or name.endswith("_with_steps"):
+    if name in ("pointwise_with_steps", "overlapping_up_with_steps"):
         expected = "dgrad"
     assert expected in [json.loads(problem)["op"] for problem in problems]
     for problem in problems:
@@ -111,7 +120,7 @@ def test_each_problem_left_for_the_kernel_has_a_configuration(name):
 
 @every_layer
 def test_each_kind_of_configuration_on_the_emulator(name):
-    for text in problems_of(name, apart=name in ("odd_widths", "strided")):
+    for text in problems_of(name, apart=name in ("odd_widths", "strided", "tf32_strided")):
         inputs = calls.random_inputs(text)
         # With few multiprocessors, each block goes round its stages.
         kernels = kernels_for(text, "hopper", multiprocessors=6 if name == "wide" else 2)

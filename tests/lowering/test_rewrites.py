@@ -29,14 +29,18 @@ REWRITTEN = {
         "fprop",
         {"channels": 32, "x_size": [6, 4]},
     ),
-    "fold_odd_width": (Case((2, 5, 19, 6), (3, 5), 5, **FAST), "wgrad", {"features": 40}),
+    "fold_odd_width": (Case((2, 5, 19, 6), (3, 5), 5, **FAST, **CUDNN), "wgrad", {"features": 40}),
     "fold_y_alone": (
         Case((2, 5, 12, 32), (3, 3), 32, **FAST, **CUDNN),
         "fprop",
         {"channels": 32, "features": 64, "window": [3, 4], "strides": [1, 2]},
     ),
     "fold_thin_y": (Case((2, 5, 32, 64), (3, 3), 3, **HALF, **CUDNN), "wgrad", {"features": 24}),
-    "fold_x_alone": (Case((2, 6, 8, 32), (3, 3), 128, 2, **FAST), "wgrad", {"strides": [2, 1]}),
+    "fold_x_alone": (
+        Case((2, 6, 8, 32), (3, 3), 128, 2, **FAST, **CUDNN),
+        "wgrad",
+        {"strides": [2, 1]},
+    ),
     "whole_tiles": (
         Case((2, 13, 32, 3), (7, 7), 64, 2, **HALF, **CUDNN),
         "dgrad",
@@ -78,7 +82,11 @@ REWRITTEN = {
         "fprop",
         {"window": [1, 1]},
     ),
-    "patch_rows": (Case((2, 6, 8, 32), (2, 2), 64, 2, **FAST), "wgrad", {"window": [2, 1]}),
+    "patch_rows": (
+        Case((2, 6, 8, 32), (2, 2), 64, 2, **FAST, **CUDNN),
+        "wgrad",
+        {"window": [2, 1]},
+    ),
     "dilated_1d": (Case((2, 50, 32), (3,), 32, 1, ((7, 2),), 5), "wgrad", {"dilation": [1, 1]}),
     "dilated_far": (Case((2, 700, 32), (2,), 32, 1, "CAUSAL", 256), "fprop", {"window": [2, 1]}),
     "dilated_3d": (

@@ -125,7 +125,7 @@ def run_hopper(text, kernel, inputs):
     views = np.reshape(kernel["views"], (2, -1))
     maps = [(source, 0), (other, 1), ("saved", 1 - kernel["dy_is_source"]), ("dz", 1)]
     tensors = [n for role, side in maps for n in (*memory.addresses(role), *views[side])]
-    tensors += memory.addresses("w", "dx" if backward else other, "saved")
+    tensors += memory.addresses("w", "x", "dx" if backward else other, "saved")
     tensors += [_address(partials if summed else memory.outputs["w"]), *memory.of_steps("operand")]
     text = f"constexpr int SHARED_BYTES = {kernel['shared_bytes']};\n" + kernel["source"]
     text += """

@@ -122,6 +122,21 @@ void multiply(float* sums, Matrix rows, Matrix columns) {
   }
 }
 
+void multiply_in_warp(float* sums, const unsigned (&rows)[4], const unsigned (&column)[2]) {
+  static float all_rows[1024][4], all_columns[1024][2];
+  std::memcpy(all_rows[threadIdx.x], rows, sizeof rows);
+  std::memcpy(all_columns[threadIdx.x], column, sizeof column);
+  __syncwarp();
+  int first = threadIdx.x / 32 * 32, lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    for (int depth = 0; depth < 8; ++depth) {
+      sums[i] += all_rows[first + lane / 4 * 4 + depth % 4][depth / 4 * 2 + i / 2] *
+                 all_columns[first + (lane % 4 * 2 + i % 2) * 4 + depth % 4][depth / 4];
+    }
+  }
+  __syncwarp();
+}
+
 float round_to_tf32(float value) { return value; }
 void publish_shared() {}
 void commit_stores() {}

@@ -118,6 +118,7 @@ def solve(p, inputs):
     op, inputs = p["op"], {role: np.asarray(x, np.float64) for role, x in inputs.items()}
     if op == "bias_grad":
         return _pull_back(p, inputs, inputs.get("saved", np.nan))
+    unactivated = inputs.get("x")
     if p["prologue"]:
         role = p["prologue_of"]
         inputs[role] = reference_steps.values(_steps(p["prologue"], {}), inputs[role])[-1]
@@ -132,9 +133,11 @@ def solve(p, inputs):
     w = inputs["w"] if p.get("taps_major") else np.moveaxis(inputs["w"], 0, -1)
     if op != "backward":
         return _forward(p, conv.fprop(x, w) if op == "fprop" else conv.dgrad(y, w), inputs)
-    saved = inputs.get("saved", conv.fprop(x, w) if p.get("saved_at") == 0 else np.nan)
-    found = _pull_back(p, inputs, saved)
+    if "saved" not in inputs:
+        inputs["saved"] = conv.fprop(x, w) if p.get("saved_at") == 0 else np.nan
+    found = _pull_back(p, inputs, inputs["saved"])
     dz = found["dz"]
     if p.get("transposed"):
         return found | {"dx": conv.fprop(dz, w), "dw": to_stored(conv.wgrad(dz, x))}
-    return found | {"dx": conv.dgrad(dz, w), "dw": to_stored(conv.wgrad(x, dz))}
+    dx, _ = reference_steps.pull_back(_steps(p["prologue"], {}), conv.dgrad(dz, w), unactivated, 0)
+    return found | {"dx": dx, "dw": to_stored(conv.wgrad(x, dz))}

@@ -37,13 +37,19 @@ Problem pullback_part(const Problem& backward) {
   return part;
 }
 
+Problem weight_gradient_part(const Problem& backward) {
+  Problem part = for_parts(backward).linear(Op::kWgrad);
+  part.prologue = backward.prologue;
+  return part;
+}
+
 class SeparateBackward : public Engine {
  public:
   SeparateBackward(Device& device, const Problem& p)
       : dz_bytes_(dz_bytes(p)), transposed_(p.transposed) {
     std::vector<std::pair<const Plan**, std::string>> parts = {
         {&input_gradient_, input_gradient_part(p).json()},
-        {&wgrad_, for_parts(p).linear(Op::kWgrad).json()}};
+        {&wgrad_, weight_gradient_part(p).json()}};
     if (p.recomputes()) parts.emplace_back(&fprop_, for_parts(p).linear(Op::kFprop).json());
     if (p.has_activation() || p.sums_bias())
       parts.emplace_back(&pullback_, pullback_part(p).json());
@@ -100,13 +106,19 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
 }  // namespace
 
 Problem input_gradient_part(const Problem& backward) {
-  return for_parts(backward).linear(backward.transposed ? Op::kFprop : Op::kDgrad);
+  Problem part = for_parts(backward).linear(backward.transposed ? Op::kFprop : Op::kDgrad);
+  for (const Step& step : backward.prologue) {
+    part.epilogue.push_back({step.kind, step.constant, Extent::kFull, true});
+    part.input_ports.push_back({operand_of(0), backward.dtype});
+  }
+  return part;
 }
 
 void run_input_gradient(const Plan& part, CUstream stream, const Buffers& all, int64_t dz_bytes) {
   Buffers buffers{};
   buffers[part.inputs[0].role] = dz_bytes ? all[kWorkspace] : all[kY];
   buffers[kW] = all[kW];
+  buffers[operand_of(0)] = all[kX];
   buffers[part.problem.result()] = all[kDx];
   buffers[kWorkspace] = all[kWorkspace] + dz_bytes;
   part.engine->run(stream, buffers);

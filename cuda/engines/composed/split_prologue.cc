@@ -48,7 +48,8 @@ class SplitPrologue : public Engine {
 };
 
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
-  if (problem.prologue.empty() || problem.workspace < front_bytes(problem)) return {};
+  if (problem.prologue.empty() || problem.op == Op::kBackward) return {};
+  if (problem.workspace < front_bytes(problem)) return {};
   return {{"split", Tier::kTimed,
            [&device, problem] { return std::make_unique<SplitPrologue>(device, problem); }}};
 }

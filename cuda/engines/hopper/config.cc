@@ -14,6 +14,8 @@ constexpr int kMaxRegisters = 248;
 // Registers that each job needs; with fewer it spills.
 constexpr int kBesideSums = 32, kToLoad = 40, kToPrepare = 48, kToSumSlab = 8;
 constexpr int kForSmallOperands = 16;
+constexpr int kSquareSums = 32, kToLoadSlab = 8;
+constexpr int64_t kSquareBytes = 32 * 33 * sizeof(float);
 
 int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 
@@ -101,8 +103,8 @@ int64_t HopperConfig::partner_bytes() const {
 }
 
 int64_t HopperConfig::prepared_bytes() const {
-  if (problem.prologue.empty()) return prepares() * dy_bytes();
-  return prologue_of_source() ? source_bytes() : partner_bytes();
+  int64_t activated = prologue_of_source() ? source_bytes() : partner_bytes();
+  return !problem.prologue.empty() * activated + (rewrites() || problem.sums_bias()) * dy_bytes();
 }
 
 int64_t HopperConfig::source_box_bytes() const {
@@ -181,7 +183,7 @@ std::vector<HopperConfig::Product> HopperConfig::single_slabs() const {
 }
 
 HopperConfig::Shares HopperConfig::shares() const {
-  if (!gathers()) return {};
+  if (!gathers() || by_warps()) return {};
   size_t most =
       (source_as_rows ? 64 : std::min<int64_t>(256, 2 * (registers_at_launch() - kBesideSums))) /
       source_slab;
@@ -216,14 +218,37 @@ HopperConfig::Shares HopperConfig::shares() const {
   return shares;
 }
 
+std::optional<HopperConfig::WarpShares> HopperConfig::warp_shares() const {
+  std::vector<Product> all = single_slabs();
+  WarpShares found;
+  for (int64_t slab = 0; slab < target_block / partner_slab(); slab += slabs_each) {
+    for (size_t next = 0; next < all.size();) {
+      int64_t phase_at = all[next].partner_offset;
+      found.shares.push_back({phase_at + slab * partner_box_bytes(), slab * partner_slab()});
+      for (int64_t i = 0; i < atoms_each; ++i) {
+        if (next == all.size() || all[next].partner_offset != phase_at) {
+          found.atoms.push_back({0, -1, 0});
+          continue;
+        }
+        auto [tap, channel] = all[next].atoms[0];
+        found.atoms.push_back({all[next++].source_offset, tap, channel});
+      }
+    }
+  }
+  found.parts = std::min<int64_t>(4 * gatherers / found.shares.size(), tile_pixels() / 8);
+  bool room = 4 * gatherers * kSquareBytes <= stages * stage_bytes() + weight_bytes();
+  return found.parts && room ? std::optional(found) : std::nullopt;
+}
+
 // A multiprocessor has 512 registers for each thread of a warpgroup. They are handed out evenly at
 // launch, and the jobs can then trade them in eights.
 int64_t HopperConfig::registers_at_launch() const {
   return std::min(512 / (threads() / 128) / 8 * 8, kMaxRegisters);
 }
 
-// A writer's thread holds the full operands of all of its sums.
+// A writer's thread holds the full operands of all of its sums, or the prologue's inputs.
 int64_t HopperConfig::operand_registers() const {
+  if (gathers()) return problem.prologue.size() * write_columns / 2 * problem.item_size() / 4;
   int64_t small = 0;
   for (size_t i = problem.starts_from_bias(); i < problem.epilogue.size(); ++i)
     small += problem.has(operand_of(i)) && problem.epilogue[i].extent != Extent::kFull;
@@ -244,6 +269,7 @@ std::optional<HopperConfig::Registers> HopperConfig::registers(const Shares& sha
   Registers r{even,
               prepares() ? kToPrepare + kToSumSlab * (problem.sums_bias() ? dy_slabs : 1) : kToLoad,
               write_columns / 2 + kBesideSums + operand_registers(), gathered / 2 + kBesideSums};
+  if (by_warps()) r.gatherer += slabs_each * (atoms_each * kSquareSums + kToLoadSlab);
   if (std::max({r.feeder, r.writer, r.gatherer}) <= even) return Registers{even, even, even, even};
   // The assembler fits each product within the registers at launch, whatever is traded later.
   if (widest / 2 + kBesideSums > even || std::max(r.writer, r.gatherer) > kMaxRegisters ||
@@ -281,6 +307,7 @@ std::string HopperConfig::name() const {
        << problem.rank;
   if (writes) text << "_w" << writers << "x" << write_columns;
   if (gathers()) text << "_g" << gatherers << (source_as_rows ? "r" : "c");
+  if (by_warps()) text << atoms_each << "x" << slabs_each;
   text << "_s" << stages;
   return text.str();
 }
@@ -363,10 +390,14 @@ KernelSource HopperConfig::source() const {
     }
     share_places.push_back({first, int64_t(product_places.size()), sums});
   }
-  if (gathers())
-    source.table("PRODUCTS", product_places)
-        .table("ATOMS", atom_places)
-        .table("SHARES", share_places);
+  if (by_warps()) {
+    WarpShares warps = *warp_shares();
+    source.define("BY_WARPS").constant("ATOMS_EACH", atoms_each).constant("SLABS_EACH", slabs_each);
+    source.constant("PARTS", warps.parts).table("ATOMS", warps.atoms).table("SHARES", warps.shares);
+  } else if (gathers()) {
+    source.table("PRODUCTS", product_places);
+    source.table("ATOMS", atom_places).table("SHARES", share_places);
+  }
   return source.list("TAP_OFFSETS", tap_offsets)
       .list("TAP_PHASES", tap_phases)
       .table("BOX_STARTS", combinations(axes, of_boxes(&HopperAxis::Box::start)))

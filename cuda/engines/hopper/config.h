@@ -27,6 +27,11 @@ struct HopperConfig {
     std::vector<std::array<int64_t, 2>> atoms;  // The tap, or -1, and the first channel.
   };
   using Shares = std::vector<std::vector<Product>>;  // By gatherer.
+  // The tables of hopper_gather_tf32.cuh, and how many warps have each share.
+  struct WarpShares {
+    Table shares, atoms;
+    int64_t parts;
+  };
   struct Registers {
     int64_t at_launch, feeder, writer, gatherer;
   };
@@ -39,13 +44,15 @@ struct HopperConfig {
   int64_t source_slab = 0, source_block = 0, target_block = 0;
   int64_t writers = 0, write_columns = 32;
   int64_t gatherers = 0;
-  bool source_as_rows = true;  // Of the gatherers' products.
+  bool source_as_rows = true;              // Of the gatherers' products.
+  int64_t atoms_each = 0, slabs_each = 0;  // Of a warp, in float32.
   int64_t stages = 0;
 
   bool gathers() const { return problem.op == Op::kWgrad || problem.op == Op::kBackward; }
+  bool by_warps() const { return gathers() && problem.item_size() == 4; }
   // Whether the feeder passes over what it loaded, and whether it then makes dy dz.
   bool prepares() const { return rewrites() || problem.sums_bias() || !problem.prologue.empty(); }
-  bool prologue_of_source() const { return from_y == (problem.prologue_of == kY); }
+  bool prologue_of_source() const { return dy_is_source() == (problem.prologue_of == kY); }
   int64_t prepared_bytes() const;
   bool rewrites() const { return problem.op == Op::kBackward && problem.has_activation(); }
   bool dy_is_source() const { return from_y != problem.transposed; }
@@ -53,7 +60,7 @@ struct HopperConfig {
   // In a group.
   int64_t source_channels() const;
   int64_t target_channels() const;
-  int64_t partner_slab() const { return target_block % 64 ? 32 : 64; }
+  int64_t partner_slab() const { return target_block % 64 || by_warps() ? 32 : 64; }
   // Products of 32 bytes that cover the source's channels.
   int64_t depth_steps() const { return ceil_div(source_channels() * problem.item_size(), 32); }
   // Elements between the weights of neighbouring source channels, or target channels.
@@ -82,7 +89,9 @@ struct HopperConfig {
   int64_t stage_bytes() const;
   int64_t shared_bytes() const;
 
-  Shares shares() const;
+  Shares shares() const;  // Empty if it gathers by warps.
+  // Nothing if there are too few warps, or too little memory to add up their sums in.
+  std::optional<WarpShares> warp_shares() const;
   int threads() const { return 128 * (1 + writers + gatherers); }
   // Nothing if there are too few.
   std::optional<Registers> registers(const Shares& shares) const;

@@ -11,19 +11,21 @@ namespace {
 // As in hopper_tiles.cuh.
 struct Tensors {
   CUtensorMap source, partner, saved, dz;
-  CUdeviceptr weights, target, kept, sums;
+  CUdeviceptr weights, input, target, kept, sums;
   Addresses operands;
 };
 
-CUtensorMap tensor_map(const TensorView& view, const Problem& problem, CUdeviceptr address) {
+// The copies round float32 to TF32, unless it is wanted `exact`.
+CUtensorMap tensor_map(const TensorView& view, const Problem& problem, CUdeviceptr address,
+                       bool exact) {
   cuuint64_t sizes[5], strides[5];
   cuuint32_t box[5], steps[5];
   for (int i = 0; i < 5; ++i) {
     sizes[i] = view.sizes[i], box[i] = view.box[i], steps[i] = view.steps[i];
     strides[i] = sizes[i] * (i ? strides[i - 1] : problem.item_size());
   }
-  auto type =
-      problem.item_size() == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  auto wide = exact ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  auto type = problem.item_size() == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : wide;
   auto swizzle =
       box[0] * problem.item_size() == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map;
@@ -62,11 +64,16 @@ class HopperEngine : public Engine {
     Role source = c.dy_is_source() ? kY : kX, other = c.dy_is_source() ? kX : kY;
     Role dw = p.op == Op::kBackward ? kDw : kW, dbias = gradient_of(0);
     CUdeviceptr partials = b[kWorkspace] + dz_bytes_;
-    Tensors tensors{tensor_map(c.view(true), p, b[source])};
-    if (c.gathers()) tensors.partner = tensor_map(c.view(false), p, b[other]);
-    if (c.rewrites()) tensors.saved = tensor_map(c.view(c.dy_is_source()), p, b[kSaved]);
-    if (dz_bytes_) tensors.dz = tensor_map(c.view(false), p, b[kWorkspace]);
+    auto map = [&](bool of_source, Role role) {
+      bool feeder_rounds = role == kY ? c.rewrites() || p.sums_bias() : role != kX;
+      return tensor_map(c.view(of_source), p, b[role], feeder_rounds);
+    };
+    Tensors tensors{map(true, source)};
+    if (c.gathers()) tensors.partner = map(false, other);
+    if (c.rewrites()) tensors.saved = map(c.dy_is_source(), kSaved);
+    if (dz_bytes_) tensors.dz = map(false, kWorkspace);
     tensors.weights = b[kW];
+    tensors.input = b[kX];
     tensors.operands = addresses_from(kOperand, b);
     tensors.target = b[p.op == Op::kBackward ? kDx : other];
     tensors.kept = b[kSaved];

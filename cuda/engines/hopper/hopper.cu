@@ -8,7 +8,9 @@
 //   gatherers      multiply the source by the *partner*, which is shaped like the target, into dw.
 #include "hopper_feed.cuh"
 #include "hopper_write.cuh"
-#ifdef GATHERS
+#ifdef BY_WARPS
+#include "hopper_gather_tf32.cuh"
+#elif defined(GATHERS)
 #include "hopper_gather.cuh"
 #endif
 

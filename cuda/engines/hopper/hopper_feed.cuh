@@ -7,6 +7,8 @@
 // Without writers, dgrad comes afterwards and needs dz in memory.
 constexpr bool STORES_DZ = REWRITES && !DY_IS_SOURCE;
 constexpr int DY_AT = DY_IS_SOURCE ? 0 : PARTNER_AT;
+// A float32 dy is loaded unrounded for the bias's sake, and the products would truncate it.
+constexpr bool WRITES_BACK = REWRITES || (BIAS_GRAD && sizeof(Element) == 4);
 
 // Calls visit(corner, offset in the stage) for each box of the source or of the partner.
 template <bool SOURCE, typename Visit>
@@ -129,8 +131,9 @@ class Gradient {
       for (int j = 0; j < VECTOR; ++j) {
         dz[j] = Steps<1>{}.gradient(0, Element::get(dy[i].word, j), Element::get(saved[i].word, j));
         if (counted) sums_[box % SLABS][j] += dz[j];
+        if constexpr (sizeof(Element) == 4) dz[j] = round_to_tf32(dz[j]);
       }
-      if (REWRITES) store<VECTOR>(reinterpret_cast<Element*>(place(DY_AT, i)), dz);
+      if (WRITES_BACK) store<VECTOR>(reinterpret_cast<Element*>(place(DY_AT, i)), dz);
     }
   }
 };
@@ -178,7 +181,7 @@ void feed(const Tensors& tensors, const Share& share) {
       Stage stage(i);
       wait(stage.landed, stage.parity);
       if constexpr (Prologue::COUNT > 0) apply_prologue(stage.start);
-      if (REWRITES || (BIAS_GRAD && keeps)) gradient.form(stage.start);
+      if (WRITES_BACK || (BIAS_GRAD && keeps)) gradient.form(stage.start);
       publish_shared();
       sync_first_warpgroup();
       if (threadIdx.x == 0) {

@@ -190,3 +190,13 @@ void multiply(float* sums, Matrix rows, Matrix columns) {
   PRODUCT_OF_WIDTH(224);
   PRODUCT_OF_WIDTH(256);
 }
+
+// One warp adds a TF32 product of 16 rows, 8 columns and depth 8. With r = lane / 4 and
+// k = lane % 4, a thread has (r, k), (r + 8, k), (r, k + 4) and (r + 8, k + 4) of the rows, depths
+// k and k + 4 of column r, and the sums of `multiply`.
+void multiply_in_warp(float* sums, const unsigned (&rows)[4], const unsigned (&column)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : BIND_4(0)
+      : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(column[0]), "r"(column[1]));
+}

@@ -6,6 +6,7 @@
 constexpr int DEPTH_STEPS = (SOURCE_CHANNELS * sizeof(Element) + 31) / 32;
 constexpr int WEIGHT_VECTORS = 2 * DEPTH_STEPS;  // For each tap and target channel.
 constexpr int PASSES = TARGET_BLOCK / WRITE_COLUMNS;
+constexpr bool PULLS_BACK_PROLOGUE = GATHERERS > 0 && Prologue::COUNT > 0;
 using Strip = Patch<8>;
 
 // Columns are so ordered that the sums which a thread ends up with are whole vectors of channels.
@@ -52,6 +53,7 @@ struct Unit {
   int phase, first_column;
   float sums[WRITE_COLUMNS / 2];
   Steps<VECTOR> steps[2][VECTORS];
+  Raw<VECTOR> inputs[2][VECTORS];
 
   explicit Unit(unsigned i)
       : strip(i / PASSES / PHASES),
@@ -124,13 +126,18 @@ struct Unit {
 
   // Full operands come from memory while the products run.
   void request_operands(const Tensors& tensors, const Share& share, const Place& place) {
+    auto hold = [](unsigned& word) {
+      float held[1] = {__uint_as_float(word)};
+      pin(held);
+      word = __float_as_uint(held[0]);
+    };
     for_each_vector(share, place, [&](int half, int vector, Position at, bool wanted) {
       steps[half][vector].load<FULL>(tensors.operands, at, wanted);
-      steps[half][vector].for_each_full_word([](unsigned& word) {
-        float held[1] = {__uint_as_float(word)};
-        pin(held);
-        word = __float_as_uint(held[0]);
-      });
+      steps[half][vector].for_each_full_word(hold);
+      if constexpr (PULLS_BACK_PROLOGUE) {
+        inputs[half][vector].load(tensors.input + at.element, wanted);
+        inputs[half][vector].for_each_word(hold);
+      }
     });
   }
 
@@ -138,7 +145,11 @@ struct Unit {
     for_each_vector(share, place, [&](int half, int vector, Position at, bool wanted) {
       float z[VECTOR];
 #pragma unroll
-      for (int i = 0; i < VECTOR; ++i) z[i] = sums[sum_index(vector, half, i)];
+      for (int i = 0; i < VECTOR; ++i) {
+        z[i] = sums[sum_index(vector, half, i)];
+        if constexpr (PULLS_BACK_PROLOGUE)
+          z[i] = Steps<1, Prologue>{}.gradient<0>(0, z[i], inputs[half][vector][i]);
+      }
       if constexpr (GATHERERS > 0) {
         if (wanted) store<VECTOR>(tensors.target + at.element, z);
       } else {

@@ -11,11 +11,14 @@ constexpr int64_t kMaxTaps = 64, kMaxBoxes = 16, kMaxStages = 6;
 // Blocks of channels load the same tiles again. With more of them than this, cuDNN is faster.
 constexpr int64_t kMaxBlocks = 8;
 constexpr int64_t kMaxUnrolled = 160;  // Products in a job's loop, to bound the compile time.
+constexpr int64_t kMaxSquares = 5;     // Of 32 by 32 weights, that a warp's registers hold.
 
 // Bytes a clock for each multiprocessor.
 constexpr double kSharedRate = 128, kL2Rate = 30, kMemoryRate = 13;
 // Clocks.
 constexpr double kGatherSetUp = 200, kUnitSetUp = 200, kWriterTurn = 100, kFeederTurn = 300;
+// Of a warp's TF32 product on its quarter of the tensor cores, and of its start on a run of pixels.
+constexpr double kWarpProduct = 6, kRunSetUp = 60, kWarpTurn = 200;
 constexpr double kActivatedColumn = 7, kPlainColumn = 2;
 constexpr double kFeederPassBytes = 2048, kRewritingPass = 110, kSummingPass = 50;
 // The jobs' times overlap, but not perfectly: they add as a norm of this order.
@@ -32,21 +35,39 @@ struct Ranked {
 double reading_clocks(int64_t columns) { return (64 + columns) * 32 / kSharedRate; }
 double product_clocks(int64_t columns) { return std::max(columns / 2.0, reading_clocks(columns)); }
 
-double clocks(const HopperConfig& c, const HopperConfig::Shares& shares, int64_t multiprocessors) {
+// Clocks for a tile: on the tensor cores, in shared memory, and for the slowest gatherer.
+struct Gathering {
+  double multiplying = 0, reading = 0, longest = 0;
+};
+
+Gathering gathering_of(const HopperConfig& c, const HopperConfig::Shares& shares) {
+  Gathering g;
+  for (const auto& share : shares) {
+    double before = g.multiplying;
+    for (const HopperConfig::Product& product : share) {
+      g.multiplying += c.tile_pixels() / 16 * product_clocks(product.columns);
+      g.reading += c.tile_pixels() / 16 * reading_clocks(product.columns);
+    }
+    g.longest = std::max(g.longest, g.multiplying - before + kGatherSetUp);
+  }
+  return g;
+}
+
+Gathering gathering_of(const HopperConfig& c, const HopperConfig::WarpShares& warps) {
+  int64_t runs = c.tile_pixels() / 8, own_runs = ceil_div(runs, warps.parts);
+  int64_t count = warps.shares.size(), rows = c.atoms_each * (c.source_channels() > 16 ? 32 : 16);
+  double run = rows / 16 * c.slabs_each * 4 * kWarpProduct;
+  return {ceil_div(count * warps.parts, 4) * own_runs * run + kWarpTurn,
+          count * runs * (rows + 32 * c.slabs_each) * 32 / kSharedRate,
+          own_runs * (run + kRunSetUp) + 2 * kWarpTurn};
+}
+
+double clocks(const HopperConfig& c, const Gathering& gathering, int64_t multiprocessors) {
   const Problem& p = c.problem;
   double strips = c.writes * c.tile_pixels() / 64.0 * c.target_block / c.write_columns;
   double written = strips * p.taps() * c.depth_steps();
   double writing = written * product_clocks(c.write_columns),
-         reading = written * reading_clocks(c.write_columns);
-  double gathering = 0, longest_share = 0;
-  for (const auto& share : shares) {
-    double before = gathering;
-    for (const HopperConfig::Product& product : share) {
-      gathering += c.tile_pixels() / 16 * product_clocks(product.columns);
-      reading += c.tile_pixels() / 16 * reading_clocks(product.columns);
-    }
-    longest_share = std::max(longest_share, gathering - before + kGatherSetUp);
-  }
+         reading = written * reading_clocks(c.write_columns) + gathering.reading;
   int64_t results = p.forward() ? p.output_ports.size() : 1;
   double value_bytes = size_of(p.values().dtype) * results + p.full_operand_bytes();
   double stored = strips * c.phases() * 64 * c.write_columns * value_bytes;
@@ -63,7 +84,7 @@ double clocks(const HopperConfig& c, const HopperConfig::Shares& shares, int64_t
 
   double total = 0;
   for (double busy : {
-           writing + gathering,
+           writing + gathering.multiplying,
            reading + (c.loaded_bytes() + stored + prepared * (rewrites ? 3 : 1)) / kSharedRate,
            (c.loaded_bytes() + stored) / kL2Rate,
            moved / multiprocessors / rounds / kMemoryRate,
@@ -71,7 +92,7 @@ double clocks(const HopperConfig& c, const HopperConfig::Shares& shares, int64_t
                                             (rewrites ? kRewritingPass : kSummingPass)
                         : 0,
            c.writes ? (writing + strips * c.phases() * epilogue + kWriterTurn) / c.writers : 0,
-           longest_share,
+           gathering.longest,
        }) {
     total += std::pow(busy, kOverlapOrder);
   }
@@ -166,9 +187,10 @@ class Search {
   void try_blocks(HopperConfig c) {
     for (int64_t line : {128, 64}) {
       c.source_slab = line / c.problem.item_size();
-      if (line == 128 && c.source_channels() <= c.source_slab / 2) continue;
-      if (line == 64 && c.source_channels() % (2 * c.source_slab) == 0 && c.problem.taps() <= 9)
-        continue;
+      bool half_empty = line == 128 && c.source_channels() <= c.source_slab / 2;
+      bool needless =
+          line == 64 && c.source_channels() % (2 * c.source_slab) == 0 && c.problem.taps() <= 9;
+      if (c.by_warps() ? line == 64 : half_empty || needless) continue;
       std::vector<int64_t> whole = {ceil_div(c.source_channels(), c.source_slab) * c.source_slab};
       for (int64_t source : c.writes ? whole : block_widths(c.source_channels(), c.source_slab)) {
         for (int64_t target : block_widths(c.target_channels(), 32)) {
@@ -184,39 +206,54 @@ class Search {
   void try_jobs(HopperConfig c) {
     if (c.writes && c.problem.taps() * c.depth_steps() > kMaxUnrolled) return;
     if (c.gathers() && c.problem.taps() * c.source_block * c.target_block > 512 * 128) return;
-    std::optional<Ranked> best;
+    best_.reset();
+    for (c.gatherers = c.gathers(); c.gatherers <= 3 * c.gathers(); ++c.gatherers) {
+      for (c.writers = c.writes; c.writers <= c.writes * (4 - c.gatherers); ++c.writers)
+        c.by_warps() ? try_warp_shares(c) : try_shares(c);
+    }
+    if (best_) found.push_back(*best_);
+  }
+
+  void try_shares(HopperConfig c) {
     for (bool as_rows : {true, false}) {
       c.source_as_rows = as_rows;
       if (!as_rows && (!c.gathers() || c.target_block % 64)) continue;
       // Each copy's dw is written as it stands, so the columns must run along it.
       if (c.problem.copies > 1 && c.weight_stride(!as_rows) != 1) continue;
-      for (c.gatherers = c.gathers(); c.gatherers <= 3 * c.gathers(); ++c.gatherers) {
-        for (c.writers = c.writes; c.writers <= c.writes * (4 - c.gatherers); ++c.writers) {
-          HopperConfig::Shares shares = c.shares();
-          if (c.gathers() && int64_t(shares.back().size()) * c.tile_pixels() / 16 > kMaxUnrolled)
-            continue;
-          for (int64_t columns : {128, 96, 64, 32}) {
-            c.write_columns = columns;
-            if (c.target_block % columns || !c.registers(shares)) continue;
-            double cost = clocks(c, shares, limits_.multiprocessors);
-            if (!best || cost < best->clocks) best = Ranked{cost, c};
-            if (!c.writes) break;
-          }
-        }
-      }
+      HopperConfig::Shares shares = c.shares();
+      if (c.gathers() && int64_t(shares.back().size()) * c.tile_pixels() / 16 > kMaxUnrolled)
+        continue;
+      try_columns(c, shares, gathering_of(c, shares));
     }
-    if (best) found.push_back(*best);
   }
 
+  void try_warp_shares(HopperConfig c) {
+    for (c.slabs_each = 1; c.slabs_each <= kMaxSquares; ++c.slabs_each) {
+      if (c.target_block / c.partner_slab() % c.slabs_each) continue;
+      for (c.atoms_each = 1; c.atoms_each * c.slabs_each <= kMaxSquares; ++c.atoms_each) {
+        if (auto warps = c.warp_shares()) try_columns(c, {}, gathering_of(c, *warps));
+      }
+    }
+  }
+
+  void try_columns(HopperConfig& c, const HopperConfig::Shares& shares, Gathering gathering) {
+    for (int64_t columns : {128, 96, 64, 32}) {
+      c.write_columns = columns;
+      if (c.target_block % columns || !c.registers(shares)) continue;
+      double cost = clocks(c, gathering, limits_.multiprocessors);
+      if (!best_ || cost < best_->clocks) best_ = Ranked{cost, c};
+      if (!c.writes) break;
+    }
+  }
+
+  std::optional<Ranked> best_;  // Of the tiling in hand.
   HopperLimits limits_;
 };
 
 bool within_limits(const Problem& p) {
-  bool gathers = p.op == Op::kWgrad || p.op == Op::kBackward;
   if (!p.offers("hopper") || p.op == Op::kBiasGrad || p.recomputes() || p.alignment < 16)
     return false;
-  // TF32 products cannot sum over lines.
-  if (p.item_size() != 2 && (p.dtype != Dtype::kFloat32 || !p.tf32 || gathers)) return false;
+  if (p.item_size() != 2 && (p.dtype != Dtype::kFloat32 || !p.tf32 || p.copies > 1)) return false;
   // A product sums over 32 bytes of channels, which must not reach into the next group's.
   int64_t multiple = std::max<int64_t>(8, (p.groups > 1 ? 32 : 16) / p.item_size());
   auto too_wide = [](const Axis& a) {

@@ -55,7 +55,7 @@ def run_restated(
     map_result, map_bias = getattr(restatement, problem.result), restatement.bias_of(problem.result)
     extents = [step.extent for step in problem.epilogue]
     fused = len(extents) if map_bias else 0
-    if "full" in extents[:fused] and not _is_view(map_result, problem.result_shape):
+    if "full" in extents[:fused] and not is_view(map_result, problem.result_shape):
         fused = extents.index("full")
     if fused < len(extents):
 
@@ -65,7 +65,7 @@ def run_restated(
         return run_until(fused, problem, a, b, operands, restated)
 
     source = problem.prologue_of
-    if problem.prologue and not _is_view(
+    if problem.prologue and not is_view(
         getattr(restatement, source), problem.geometry.shape(source)
     ):
         problem, a, b = apply_prologue(problem, a, b)
@@ -96,7 +96,7 @@ def run_until(
     return finish_epilogue(problem, value, convolve(head, a, b, operands[:value]), operands)
 
 
-def _is_view(forward: Map, shape: Shape) -> bool:
+def is_view(forward: Map, shape: Shape) -> bool:
     """Whether the map leaves every element where it is in memory."""
     for eqn in jax.make_jaxpr(forward)(jax.ShapeDtypeStruct(shape, jnp.float32)).eqns:
         if eqn.primitive.name not in ("reshape", "transpose"):
