@@ -5,7 +5,7 @@
 #include "engines/cudnn/engines.h"
 #include "engines/cudnn/errata.h"
 #include "engines/direct/engine.h"
-#include "engines/hopper/config.h"
+#include "engines/hopper/streamed.h"
 #include "engines/passes/helpers.h"
 #include "engines/passes/pointwise.h"
 #include "engines/stencil/config.h"
@@ -99,20 +99,32 @@ py::list stencil_kernels(const std::string& problem) {
   return list;
 }
 
+auto views_of(const HopperConfig& config) {
+  auto fields = [](const TensorView& view) { return std::array{view.sizes, view.box, view.steps}; };
+  return std::array{fields(config.view(true)), fields(config.view(false))};
+}
+
+py::list streamed_kernels(const std::string& problem, int multiprocessors, int shared_bytes) {
+  py::list list;
+  if (auto c = streamed_config(Problem::parse(problem), {multiprocessors, shared_bytes})) {
+    list.append(py::dict("name"_a = c->name(), "source"_a = c->source().text(),
+                         "blocks"_a = c->blocks(multiprocessors), "threads"_a = c->tile.threads(),
+                         "shared_bytes"_a = c->shared_bytes(),
+                         "arranged_bytes"_a = c->arranged_bytes(), "views"_a = views_of(c->tile)));
+  }
+  return list;
+}
+
 py::list hopper_kernels(const std::string& problem, int multiprocessors, int shared_bytes) {
   py::list list;
   for (const HopperConfig& config :
        hopper_configs(Problem::parse(problem), {multiprocessors, shared_bytes})) {
-    auto view = [&](bool of_source) {
-      TensorView v = config.view(of_source);
-      return std::array{v.sizes, v.box, v.steps};
-    };
     list.append(py::dict("name"_a = config.name(), "source"_a = config.source().text(),
                          "variants"_a = config.variants(),
                          "workers"_a = config.workers(multiprocessors),
                          "threads"_a = config.threads(), "shared_bytes"_a = config.shared_bytes(),
                          "writes"_a = config.writes, "dy_is_source"_a = config.dy_is_source(),
-                         "views"_a = std::array{view(true), view(false)}));
+                         "views"_a = views_of(config)));
   }
   return list;
 }
@@ -196,6 +208,7 @@ PYBIND11_MODULE(_native, m) {
   m.def("erratum_source", erratum_source);
   m.def("stencil_kernels", stencil_kernels);
   m.def("hopper_kernels", hopper_kernels, "problem"_a, "multiprocessors"_a, "shared_bytes"_a);
+  m.def("streamed_kernels", streamed_kernels, "problem"_a, "multiprocessors"_a, "shared_bytes"_a);
   m.def("pass_kernel", pass_kernel);
   m.def("direct_kernel", direct_kernel);
   m.def("helpers_kernel", [](const std::string& problem) {

@@ -55,7 +55,7 @@ struct Family {
   std::unique_ptr<Engine> (*restore)(Device&, const Problem&, const std::string& saved);
 };
 
-extern const Family kStencilFamily, kHopperFamily, kCudnnFamily, kCudnnFusedFamily, kSeparateFamily,
-    kSplitFamily, kStackedFamily, kDirectFamily;
+extern const Family kStencilFamily, kHopperFamily, kStreamedFamily, kCudnnFamily, kCudnnFusedFamily,
+    kSeparateFamily, kSplitFamily, kStackedFamily, kDirectFamily;
 
 }  // namespace jcc

@@ -61,6 +61,8 @@ T* opaque(T* pointer) {
   return pointer;
 }
 
+void prefetch_to_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // Reads memory that the kernel does not write, or gives zeros. As a predicated instruction rather
 // than a branch, it can be scheduled far ahead of its use.
 template <int BYTES>

@@ -130,6 +130,12 @@ KernelSource& KernelSource::constant(const std::string& name, int64_t value) {
   return *this;
 }
 
+KernelSource& KernelSource::constants(
+    std::initializer_list<std::pair<const char*, int64_t>> named) {
+  for (auto [name, value] : named) constant(name, value);
+  return *this;
+}
+
 KernelSource& KernelSource::list(const std::string& name, const std::vector<int64_t>& values) {
   head_ += "__device__ constexpr int " + name + "[] = " + braced(values) + ";\n";
   return *this;

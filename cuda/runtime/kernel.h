@@ -21,6 +21,7 @@ class KernelSource {
   KernelSource(std::string file, Dtype dtype);
   KernelSource& define(const std::string& macro, const std::string& value = "");
   KernelSource& constant(const std::string& name, int64_t value);
+  KernelSource& constants(std::initializer_list<std::pair<const char*, int64_t>> named);
   KernelSource& list(const std::string& name, const std::vector<int64_t>& values);
   KernelSource& table(const std::string& name, const Table& rows);
   std::string text() const;

@@ -28,11 +28,12 @@ std::string list_type(const Problem& p, const std::vector<Step>& steps) {
 
 }  // namespace
 
-KernelSource source_with_steps(const std::string& file, const Problem& p) {
+KernelSource source_with_steps(const std::string& file, const Problem& p, bool on_tensor_cores) {
   return KernelSource(file, p.dtype)
       .define("RESULT", name(p.values().dtype))
       .define("PROLOGUE", list_type(p, p.prologue))
       .define("EPILOGUE", list_type(p, p.epilogue))
+      .constant("IN_TF32", on_tensor_cores && p.dtype == Dtype::kFloat32)
       .constant("SAVED_AT", p.saved_at);
 }
 

@@ -5,7 +5,8 @@
 
 namespace jcc {
 
-KernelSource source_with_steps(const std::string& file, const Problem& problem);
+KernelSource source_with_steps(const std::string& file, const Problem& problem,
+                               bool on_tensor_cores = false);
 
 // As Addresses in steps.cuh.
 using Addresses = std::array<CUdeviceptr, kMaxSteps>;

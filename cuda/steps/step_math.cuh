@@ -1,12 +1,12 @@
-// The functions that steps are made of. Where a 16-bit result hides the difference, they use the
-// hardware's approximations, which are good to about 2^-21, and keep their relative accuracy near
-// 0.
+// The functions that steps are made of. Where a 16-bit result or a TF32 product hides the
+// difference, they use the hardware's approximations, which are good to about 2^-21, and keep their
+// relative accuracy near 0.
 #pragma once
 
 #include "elements.cuh"
 
 using Result = RESULT;  // The type of the values that the steps make, or take the gradient of.
-constexpr bool ROUGH = sizeof(Result) == 2;
+constexpr bool ROUGH = sizeof(Result) == 2 || IN_TF32;
 constexpr Real SMALL = 1.0 / 64;  // Below this, two terms of a series are enough.
 
 Real reciprocal(Real z) {

@@ -56,6 +56,7 @@ struct Steps {
   void for_each_full_word(Visit) {}
   template <typename Visit>
   static void for_each_step(Visit) {}
+  static void prefetch(const Addresses&, int64) {}
   Real parameter(int) const { return 0; }
   template <int FROM = 0>
   Real apply(int, Real z, Real&) const {
@@ -102,6 +103,13 @@ struct Steps<N, List<First, Rest...>, AT> {
   static void for_each_step(Visit visit) {
     visit(First{}, AT);
     Later::for_each_step(visit);
+  }
+
+  // Of the full operands.
+  static void prefetch(const Addresses& operands, int64 element) {
+    if constexpr (EXTENT == FULL)
+      prefetch_to_l2(static_cast<const Type*>(operands.of[AT]) + element);
+    Later::prefetch(operands, element);
   }
 
   Real parameter(int i) const {

@@ -17,8 +17,9 @@
 namespace jcc {
 namespace {
 
-const std::array kFamilies = {&kStencilFamily, &kHopperFamily, &kSeparateFamily,   &kSplitFamily,
-                              &kStackedFamily, &kCudnnFamily,  &kCudnnFusedFamily, &kDirectFamily};
+const std::array kFamilies = {&kStencilFamily,  &kHopperFamily,     &kStreamedFamily,
+                              &kSeparateFamily, &kSplitFamily,      &kStackedFamily,
+                              &kCudnnFamily,    &kCudnnFusedFamily, &kDirectFamily};
 
 constexpr size_t kFallbacksAtOnce = 4;
 

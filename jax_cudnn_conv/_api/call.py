@@ -15,7 +15,10 @@ from .._model.geometry import Shape
 from .._model.problem import Problem
 from .._model.steps import Step, operand_name
 from .._primitives.layer import layer
+from .._primitives.written import with_gradient_written
 from .sharding import OutSharding, Spec, explicit_mesh, following, on_mesh, pin, spec_of
+
+_MANY_WEIGHTS = 2**17
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,8 @@ def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]
     def run(a: Array, b: Array, *operands: Array | None) -> Array:
         inputs = {}
         for i, (name, role, array) in enumerate(zip("aw", problem.operands, (a, b))):
+            if role == "w" and array.size >= _MANY_WEIGHTS and not problem.lax_reason:
+                array = with_gradient_written(array)
             ordered = call.layouts[i].enter(array.astype(problem.dtype_of(role)), g.groups)
             # XLA spreads shardings through reshapes first, and only later through indexing.
             inputs[name] = pin(ordered.reshape(g.shape(role)), mesh, (None, *specs[i]))

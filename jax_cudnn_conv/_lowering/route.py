@@ -57,9 +57,11 @@ def route(problem: Problem) -> Route:
         return Route(False, False, False, _CUDNN)
     stencil, hopper, apart = _suits_stencil(problem), _suits_hopper(problem), _apart(problem)
     lead = ("stencil",) if stencil else ("hopper",) if hopper or apart else ()
-    outsider = ("hopper",) * (not lead and problem.large and problem.architecture.tma_and_wgmma)
+    outsiders: tuple[str, ...] = ()
+    if not lead and problem.architecture.tma_and_wgmma:
+        outsiders = ("hopper",) * problem.large + ("streamed",)
     cudnn = _CUDNN * (problem.dtype.name in problem.architecture.cudnn_dtypes)
-    return Route(stencil, hopper, apart, (*lead, *_COMPOSED, *cudnn, *outsider, "direct"))
+    return Route(stencil, hopper, apart, (*lead, *_COMPOSED, *cudnn, *outsiders, "direct"))
 
 
 def _suits_stencil(problem: Problem) -> bool:

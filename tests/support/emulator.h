@@ -49,7 +49,7 @@ class Ranges {
 } readable;
 
 struct Meetings {
-  Rendezvous block, first_warpgroup, lanes[1024];
+  Rendezvous block, first_threads, lanes[1024];
 } meetings;
 
 void __syncthreads() { meetings.block.arrive_and_wait(Fibers::active->live); }
@@ -69,6 +69,8 @@ template <typename T>
 T* opaque(T* pointer) {
   return pointer;
 }
+
+void prefetch_to_l2(const void* at) { faults += !readable.hold(static_cast<const char*>(at), 1); }
 
 template <int BYTES>
 void load_or_zero(const void* from, bool wanted, unsigned* words) {

@@ -127,19 +127,44 @@ def run_hopper(text, kernel, inputs):
     tensors = [n for role, side in maps for n in (*memory.addresses(role), *views[side])]
     tensors += memory.addresses("w", "x", "dx" if backward else other, "saved")
     tensors += [_address(partials if summed else memory.outputs["w"]), *memory.of_steps("operand")]
-    text = f"constexpr int SHARED_BYTES = {kernel['shared_bytes']};\n" + kernel["source"]
-    text += """
-        void start(const Tensors tensors) {
-          if (blockIdx.x + threadIdx.x == 0) std::memset(shared_bytes, 0xff, SHARED_BYTES);
-          __syncthreads();
-          hopper(tensors);
-        }
-    """
-    grid = kernel["workers"] * kernel["variants"], kernel["threads"]
-    memory.launch("start", _with_lanes(text), *grid, tensors, flags=["-O1"])
+    _start_on_hopper(memory, "hopper", kernel, kernel["workers"] * kernel["variants"], tensors)
     if summed:
         memory.total(partials)
     return memory.outputs
+
+
+def run_streamed(text, kernel, inputs):
+    """For one of `native().streamed_kernels`."""
+    memory, threads = _Memory(text, dict(inputs)), 256
+    source, target = "xy" if memory.problem["op"] == "fprop" else "yx"
+    weights = memory.new((kernel["arranged_bytes"] // inputs["w"].itemsize,), inputs["w"].dtype)
+    grid = -(-weights.nbytes // 16 // threads), threads
+    arguments = _address(inputs["w"]), _address(weights)
+    memory.launch("arrange", _with_shared_memory(kernel), *grid, *arguments)
+    memory.inputs["arranged"] = weights
+    tensors = [*memory.addresses(source), *np.ravel(kernel["views"][0])] * 4
+    tensors += [_address(weights), 0, *memory.addresses(target, "saved"), 0]
+    tensors += memory.of_steps("operand")
+    _start_on_hopper(memory, "streamed", kernel, kernel["blocks"], tensors)
+    return memory.outputs
+
+
+def _with_shared_memory(kernel):
+    return _with_lanes(
+        f"constexpr int SHARED_BYTES = {kernel['shared_bytes']};\n{kernel['source']}"
+    )
+
+
+def _start_on_hopper(memory, name, kernel, blocks, tensors):
+    start = f"""
+        void start(const Tensors tensors) {{
+          if (blockIdx.x + threadIdx.x == 0) std::memset(shared_bytes, 0xff, SHARED_BYTES);
+          __syncthreads();
+          {name}(tensors);
+        }}
+    """
+    text = _with_shared_memory(kernel) + start
+    memory.launch("start", text, blocks, kernel["threads"], tensors, flags=["-O1"])
 
 
 def run_step_pass(text, inputs, linear):
@@ -166,8 +191,8 @@ def run_pullback(text, inputs):
     tensors += memory.of_steps("operand") + memory.of_steps("gradient")
     source = _with_lanes(kernel["source"])
     memory.launch("pass", source, kernel["blocks"], _PASS_THREADS, kernel["grid"], tensors)
-    for totals, own in zip(summed, partials):
-        _sum_partials(memory, text, own, totals)
+    if summed:
+        _sum_partials(memory, text, partials, summed)
     return memory.outputs
 
 
@@ -181,26 +206,20 @@ def _run_helper(memory, text, name, blocks, *arguments):
     )
 
 
-def _sum_partials(memory, text, partials, head, tail=None, columns=8):
-    matrices, rows, width = partials.shape
-    sizes = np.int32([rows, width, columns, head.size // matrices])
-    totals = [
-        value
-        for array in (head, tail)
-        for value in (
-            _address(array),
-            np.int32(getattr(array, "dtype", 0) != memory.problem["dtype"]),
-        )
-    ]
-    blocks = matrices * -(-width // columns)
-    _run_helper(memory, text, "sum_partials", blocks, _address(partials), *sizes, *totals)
+def _sum_partials(memory, text, partials, totals, columns=8):
+    runs, matrices, rows, width = partials.shape
+    sizes = np.int32([rows, width, columns, matrices, totals[0].size // matrices])
+    to = [(_address(array), array.dtype != memory.problem["dtype"]) for array in totals]
+    to += [(0, 0)] * (MAX_STEPS - len(to))
+    blocks = runs * matrices * -(-width // columns)
+    _run_helper(memory, text, "sum_partials", blocks, _address(partials), *sizes, to)
 
 
 def sum_partials(text, partials, split, dtypes, columns):
     """Of one (rows, width) matrix: the totals before column `split`, and the rest."""
     memory, sizes = _Memory(text, {}), (split, partials.shape[1] - split)
     head, tail = (memory.new((size,), dtype) for size, dtype in zip(sizes, dtypes))
-    _sum_partials(memory, text, partials[None], head, tail, columns)
+    _sum_partials(memory, text, partials[None, None], (head, tail), columns)
     return head, tail
 
 

@@ -36,7 +36,10 @@ T* shared(int offset) {
 int swizzled(int offset, int line_bytes) { return offset ^ offset / 128 % (line_bytes / 16) * 16; }
 
 int warpgroup_index() { return threadIdx.x / 128; }
-void sync_first_warpgroup() { meetings.first_warpgroup.arrive_and_wait(128); }
+template <int COUNT>
+void sync_first_threads() {
+  meetings.first_threads.arrive_and_wait(COUNT);
+}
 
 struct Barrier {
   int arrivals, pending, bytes, phase;
@@ -90,6 +93,12 @@ int for_each_element(const TensorMap& map, Corner corner, int start, Move move) 
 void load_box(const TensorMap& map, Corner corner, int to, int barrier) {
   auto load = [](Element* near, Element* far) { *near = far ? *far : Element{}; };
   advance(barrier, 0, -for_each_element(map, corner, to, load));
+}
+
+void load_bytes(const void* from, int bytes, int to, int barrier) {
+  for (int i = 0; i < bytes; i += 16)
+    load_or_zero<16>(static_cast<const char*>(from) + i, true, shared<Words<16>>(to + i)->word);
+  advance(barrier, 0, -bytes);
 }
 
 void store_box(const TensorMap& map, Corner corner, int from) {

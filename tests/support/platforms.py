@@ -45,7 +45,8 @@ def compilable(capability):
 def kernels_for(problem, family, multiprocessors=132):
     if family == "stencil":
         return native().stencil_kernels(problem)
-    return native().hopper_kernels(problem, multiprocessors, ARCHITECTURES[90].shared_bytes)
+    kernels = getattr(native(), f"{family}_kernels")
+    return kernels(problem, multiprocessors, ARCHITECTURES[90].shared_bytes)
 
 
 def assert_every_configuration_is_right(problem, family):

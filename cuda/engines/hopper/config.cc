@@ -130,10 +130,10 @@ int64_t HopperConfig::weight_bytes() const {
   return writes * problem.taps() * depth_steps() * 32 * target_block;
 }
 
-// The bias, or each of the feeder's four warps' sums for its gradient.
+// The bias, or each feeding warp's sums for its gradient.
 int64_t HopperConfig::channel_value_bytes() const {
   if (!problem.sums_bias()) return problem.starts_from_bias() * target_block * sizeof(float);
-  return 4 * (dy_is_source() ? source_block : target_block) * sizeof(float);
+  return 4 * feeders * (dy_is_source() ? source_block : target_block) * sizeof(float);
 }
 
 int64_t HopperConfig::shared_bytes() const {
@@ -148,14 +148,17 @@ std::vector<HopperConfig::Tap> HopperConfig::taps() const {
       for (const HopperAxis::Tap& c : across.taps) {
         int64_t box = (a.box * down.boxes.size() + b.box) * across.boxes.size() + c.box;
         int64_t pixel = (a.offset * down.span + b.offset) * across.span + c.offset;
-        list.push_back({box * source_block / source_slab * source_box_bytes() +
-                            pixel * source_slab * problem.item_size(),
+        list.push_back({box, pixel * source_slab * problem.item_size(),
                         (a.target_phase * down.target_step + b.target_phase) * across.target_step +
                             c.target_phase});
       }
     }
   }
   return list;
+}
+
+int64_t HopperConfig::offset_in_stage(const Tap& tap) const {
+  return tap.box * source_block / source_slab * source_box_bytes() + tap.offset;
 }
 
 // A product for each slab under each tap. Those that could be joined come together.
@@ -166,7 +169,7 @@ std::vector<HopperConfig::Product> HopperConfig::single_slabs() const {
     for (int64_t slab = 0; slab < source_block / source_slab; ++slab) {
       for (int64_t tap = 0; tap < problem.taps(); ++tap) {
         int64_t box = (all[tap].phase * target_block + partner) / partner_slab();
-        list.push_back({all[tap].offset + slab * source_box_bytes(),
+        list.push_back({offset_in_stage(all[tap]) + slab * source_box_bytes(),
                         0,
                         partner_at() + box * partner_box_bytes(),
                         partner,
@@ -275,11 +278,11 @@ std::optional<HopperConfig::Registers> HopperConfig::registers(const Shares& sha
   if (widest / 2 + kBesideSums > even || std::max(r.writer, r.gatherer) > kMaxRegisters ||
       groups < 3)
     return std::nullopt;
-  int64_t spare = even * groups - r.feeder - writers * r.writer - gatherers * r.gatherer;
+  int64_t spare = even * groups - feeders * r.feeder - writers * r.writer - gatherers * r.gatherer;
   if (spare < 0) return std::nullopt;
   for (int round = 0; round < 2; ++round) {
     for (auto [count, each] :
-         {std::pair{writers, &r.writer}, {1, &r.feeder}, {gatherers, &r.gatherer}}) {
+         {std::pair{writers, &r.writer}, {feeders, &r.feeder}, {gatherers, &r.gatherer}}) {
       if (8 * count <= spare && *each < kMaxRegisters) *each += 8, spare -= 8 * count;
     }
   }
@@ -305,6 +308,7 @@ std::string HopperConfig::name() const {
   text << "hopper:" << (from_y ? "y" : "x") << axes[0].tile << "x" << axes[1].tile << "x"
        << axes[2].tile << "_c" << source_block << "x" << target_block << "_l" << source_slab << "_r"
        << problem.rank;
+  if (feeders > 1) text << "_f" << feeders;
   if (writes) text << "_w" << writers << "x" << write_columns;
   if (gathers()) text << "_g" << gatherers << (source_as_rows ? "r" : "c");
   if (by_warps()) text << atoms_each << "x" << slabs_each;
@@ -312,62 +316,35 @@ std::string HopperConfig::name() const {
   return text.str();
 }
 
-KernelSource HopperConfig::source() const {
+KernelSource HopperConfig::tile_source(const std::string& file) const {
   const Problem& p = problem;
-  Shares gathered = shares();
-  Registers r = *registers(gathered);
-  int64_t weights_at = stages * stage_bytes(), values_at = weights_at + weight_bytes();
   int64_t group_channels = p.channels / p.groups, group_features = p.features / p.groups;
-  KernelSource source = source_with_steps("hopper.cu", p);
-  if (gathers()) source.define("GATHERS");
-  for (auto [name, value] : std::initializer_list<std::pair<const char*, int64_t>>{
-           {"BATCH", p.batch},
-           {"COPIES", p.copies},
-           {"GROUPS", p.groups},
-           {"TAPS", p.taps()},
-           {"BIAS", p.starts_from_bias()},
-           {"BIAS_GRAD", p.sums_bias()},
-           {"SAMPLE_PIXELS", sample_pixels},
-           {"WIDE_DW", p.wide(kW)},
-           {"REWRITES", rewrites()},
-           {"PROLOGUE_OF_SOURCE", prologue_of_source()},
-           {"PREPARES", prepares()},
-           {"DY_IS_SOURCE", dy_is_source()},
-           {"SOURCE_CHANNELS", source_channels()},
-           {"TARGET_CHANNELS", target_channels()},
-           {"SOURCE_BLOCK", source_block},
-           {"TARGET_BLOCK", target_block},
-           {"SOURCE_SLAB", source_slab},
-           {"PARTNER_SLAB", partner_slab()},
-           {"WEIGHTS", p.operand(kW).elements() / p.copies},
-           {"SUMS_WIDTH", partial_width()},
-           {"GROUP_STRIDE", group_features * (p.taps_major ? 1 : p.taps() * group_channels)},
-           {"TAP_STRIDE", group_channels * (p.taps_major ? p.features : 1)},
-           {"SOURCE_STRIDE", weight_stride(true)},
-           {"TARGET_STRIDE", weight_stride(false)},
-           {"BOXES", boxes()},
-           {"PHASES", phases()},
-           {"STAGES", stages},
-           {"SOURCE_BOX_BYTES", source_box_bytes()},
-           {"PARTNER_BOX_BYTES", partner_box_bytes()},
-           {"LOADED_BYTES", loaded_bytes()},
-           {"STAGE_BYTES", stage_bytes()},
-           {"PARTNER_AT", partner_at()},
-           {"SAVED_BOXES_AT", saved_boxes_at()},
-           {"WEIGHTS_AT", weights_at},
-           {"CHANNEL_VALUES_AT", values_at},
-           {"BARRIERS_AT", values_at + channel_value_bytes()},
-           {"THREADS", threads()},
-           {"WRITERS", writers},
-           {"WRITE_COLUMNS", write_columns},
-           {"GATHERERS", gatherers},
-           {"SOURCE_AS_ROWS", source_as_rows},
-           {"REGISTERS", r.at_launch},
-           {"FEEDER_REGISTERS", r.feeder},
-           {"WRITER_REGISTERS", writers ? r.writer : r.at_launch},
-           {"GATHERER_REGISTERS", r.gatherer}}) {
-    source.constant(name, value);
-  }
+  KernelSource source = source_with_steps(file, p, true);
+  source.constants({
+      {"BATCH", p.batch},
+      {"COPIES", p.copies},
+      {"GROUPS", p.groups},
+      {"TAPS", p.taps()},
+      {"SAMPLE_PIXELS", sample_pixels},
+      {"SOURCE_CHANNELS", source_channels()},
+      {"TARGET_CHANNELS", target_channels()},
+      {"SOURCE_BLOCK", source_block},
+      {"TARGET_BLOCK", target_block},
+      {"SOURCE_SLAB", source_slab},
+      {"PARTNER_SLAB", partner_slab()},
+      {"GROUP_STRIDE", group_features * (p.taps_major ? 1 : p.taps() * group_channels)},
+      {"TAP_STRIDE", group_channels * (p.taps_major ? p.features : 1)},
+      {"SOURCE_STRIDE", weight_stride(true)},
+      {"TARGET_STRIDE", weight_stride(false)},
+      {"BOXES", boxes()},
+      {"PHASES", phases()},
+      {"SOURCE_BOX_BYTES", source_box_bytes()},
+      {"PARTNER_BOX_BYTES", partner_box_bytes()},
+      {"THREADS", threads()},
+      {"WRITERS", writers},
+      {"WRITE_COLUMNS", write_columns},
+      {"REGISTERS", registers_at_launch()},
+  });
   for (auto [name, field] : {std::pair{"TILE", &HopperAxis::tile},
                              {"TILES", &HopperAxis::tiles},
                              {"SPAN", &HopperAxis::span},
@@ -376,8 +353,45 @@ KernelSource HopperConfig::source() const {
                              {"TARGET_SIZE", &HopperAxis::target_size}}) {
     source.list(name, {axes[0].*field, axes[1].*field, axes[2].*field});
   }
+  return source.table("BOX_STARTS", combinations(axes, of_boxes(&HopperAxis::Box::start)))
+      .table("PHASE_STARTS", combinations(axes, target_phases));
+}
+
+KernelSource HopperConfig::source() const {
+  const Problem& p = problem;
+  Shares gathered = shares();
+  Registers r = *registers(gathered);
+  int64_t weights_at = stages * stage_bytes(), values_at = weights_at + weight_bytes();
+  KernelSource source = tile_source("hopper.cu");
+  if (gathers()) source.define("GATHERS");
+  source.constants({
+      {"BIAS", p.starts_from_bias()},
+      {"BIAS_GRAD", p.sums_bias()},
+      {"WIDE_DW", p.wide(kW)},
+      {"REWRITES", rewrites()},
+      {"PROLOGUE_OF_SOURCE", prologue_of_source()},
+      {"PREPARES", prepares()},
+      {"DY_IS_SOURCE", dy_is_source()},
+      {"WEIGHTS", p.operand(kW).elements() / p.copies},
+      {"SUMS_WIDTH", partial_width()},
+      {"STAGES", stages},
+      {"LOADED_BYTES", loaded_bytes()},
+      {"STAGE_BYTES", stage_bytes()},
+      {"PARTNER_AT", partner_at()},
+      {"SAVED_BOXES_AT", saved_boxes_at()},
+      {"WEIGHTS_AT", weights_at},
+      {"CHANNEL_VALUES_AT", values_at},
+      {"BARRIERS_AT", values_at + channel_value_bytes()},
+      {"FEEDERS", feeders},
+      {"GATHERERS", gatherers},
+      {"SOURCE_AS_ROWS", source_as_rows},
+      {"FEEDER_REGISTERS", r.feeder},
+      {"WRITER_REGISTERS", writers ? r.writer : r.at_launch},
+      {"GATHERER_REGISTERS", r.gatherer},
+  });
   std::vector<int64_t> tap_offsets, tap_phases;
-  for (const Tap& tap : taps()) tap_offsets.push_back(tap.offset), tap_phases.push_back(tap.phase);
+  for (const Tap& tap : taps())
+    tap_offsets.push_back(offset_in_stage(tap)), tap_phases.push_back(tap.phase);
   Table product_places, atom_places, share_places;
   for (const auto& share : gathered) {
     int64_t first = product_places.size(), sums = 0;
@@ -400,9 +414,7 @@ KernelSource HopperConfig::source() const {
   }
   return source.list("TAP_OFFSETS", tap_offsets)
       .list("TAP_PHASES", tap_phases)
-      .table("BOX_STARTS", combinations(axes, of_boxes(&HopperAxis::Box::start)))
-      .table("OWN_STARTS", combinations(axes, of_boxes(&HopperAxis::Box::own)))
-      .table("PHASE_STARTS", combinations(axes, target_phases));
+      .table("OWN_STARTS", combinations(axes, of_boxes(&HopperAxis::Box::own)));
 }
 
 }  // namespace jcc

@@ -42,7 +42,7 @@ struct HopperConfig {
   std::vector<HopperAxis> axes;
   int64_t sample_pixels = 1;  // Of the target, before any joining.
   int64_t source_slab = 0, source_block = 0, target_block = 0;
-  int64_t writers = 0, write_columns = 32;
+  int64_t feeders = 1, writers = 0, write_columns = 32;
   int64_t gatherers = 0;
   bool source_as_rows = true;              // Of the gatherers' products.
   int64_t atoms_each = 0, slabs_each = 0;  // Of a warp, in float32.
@@ -92,7 +92,7 @@ struct HopperConfig {
   Shares shares() const;  // Empty if it gathers by warps.
   // Nothing if there are too few warps, or too little memory to add up their sums in.
   std::optional<WarpShares> warp_shares() const;
-  int threads() const { return 128 * (1 + writers + gatherers); }
+  int threads() const { return 128 * (feeders + writers + gatherers); }
   // Nothing if there are too few.
   std::optional<Registers> registers(const Shares& shares) const;
 
@@ -100,21 +100,32 @@ struct HopperConfig {
   std::string name() const;
   KernelSource source() const;
 
- private:
+  // What streamed.cu has in common with it.
   struct Tap {
-    int64_t offset, phase;
+    int64_t box, offset, phase;  // The offset is within the box.
   };
   std::vector<Tap> taps() const;
-  std::vector<Product> single_slabs() const;
   int64_t registers_at_launch() const;
-  int64_t operand_registers() const;
   int64_t source_box_bytes() const;
+  KernelSource tile_source(const std::string& file) const;
+
+ private:
+  int64_t offset_in_stage(const Tap& tap) const;
+  std::vector<Product> single_slabs() const;
+  int64_t operand_registers() const;
   int64_t partner_box_bytes() const;
   int64_t partner_at() const;
   int64_t saved_boxes_at() const;
   int64_t weight_bytes() const;
   int64_t channel_value_bytes() const;
 };
+
+// Whether the tensor copies and the products can take it at all.
+bool suits_tensor_copies(const Problem& problem);
+// Axes that a window does not cross can join the one before them, which makes tiles of one row.
+std::optional<Problem> with_axes_joined(Problem problem);
+// Cuts the axes into tiles of this shape. False if the tensor copies cannot load those.
+bool cut_into_tiles(HopperConfig& config, std::array<int64_t, 3> shape);
 
 // Most promising first. Empty if none fits.
 std::vector<HopperConfig> hopper_configs(const Problem& problem, HopperLimits limits);

@@ -1,39 +1,13 @@
 // Our tensor-core kernels for Hopper, as engines.
 #include "engines/composed/separate_backward.h"
 #include "engines/hopper/config.h"
+#include "engines/hopper/tensors.h"
 #include "engines/passes/helpers.h"
 #include "engines/plan.h"
 #include "steps/source.h"
 
 namespace jcc {
 namespace {
-
-// As in hopper_tiles.cuh.
-struct Tensors {
-  CUtensorMap source, partner, saved, dz;
-  CUdeviceptr weights, input, target, kept, sums;
-  Addresses operands;
-};
-
-// The copies round float32 to TF32, unless it is wanted `exact`.
-CUtensorMap tensor_map(const TensorView& view, const Problem& problem, CUdeviceptr address,
-                       bool exact) {
-  cuuint64_t sizes[5], strides[5];
-  cuuint32_t box[5], steps[5];
-  for (int i = 0; i < 5; ++i) {
-    sizes[i] = view.sizes[i], box[i] = view.box[i], steps[i] = view.steps[i];
-    strides[i] = sizes[i] * (i ? strides[i - 1] : problem.item_size());
-  }
-  auto wide = exact ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
-  auto type = problem.item_size() == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : wide;
-  auto swizzle =
-      box[0] * problem.item_size() == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
-  CUtensorMap map;
-  JCC_DRIVER(cuTensorMapEncodeTiled, &map, type, 5, reinterpret_cast<void*>(address), sizes,
-             strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return map;
-}
 
 class HopperEngine : public Engine {
  public:
@@ -47,11 +21,9 @@ class HopperEngine : public Engine {
         weights_(problem.operand(kW).elements()),
         dz_bytes_(config.dz_bytes()) {
     kernel_.use_shared_memory(config.shared_bytes());
-    // A job that asks for registers which the block was never given would wait for ever.
     HopperConfig::Registers wanted = *config.registers(config.shares());
-    if (wanted.feeder != wanted.at_launch && kernel_.registers() < wanted.at_launch) {
-      throw std::runtime_error("it compiled to too few registers to share out");
-    }
+    if (std::max(wanted.writer, wanted.gatherer) > wanted.at_launch)
+      require_registers(kernel_, wanted.at_launch);
     if (problem.op == Op::kBackward && !config.writes) {
       input_gradient_ = &plan_for(device, input_gradient_part(problem).json());
     }
@@ -68,7 +40,7 @@ class HopperEngine : public Engine {
       bool feeder_rounds = role == kY ? c.rewrites() || p.sums_bias() : role != kX;
       return tensor_map(c.view(of_source), p, b[role], feeder_rounds);
     };
-    Tensors tensors{map(true, source)};
+    HopperTensors tensors{map(true, source)};
     if (c.gathers()) tensors.partner = map(false, other);
     if (c.rewrites()) tensors.saved = map(c.dy_is_source(), kSaved);
     if (dz_bytes_) tensors.dz = map(false, kWorkspace);
@@ -80,8 +52,8 @@ class HopperEngine : public Engine {
     tensors.sums = width_ ? partials : b[dw];
     kernel_.launch(stream, workers_ * c.variants(), c.threads(), tensors);
     if (width_)
-      sums_.run(stream, partials, 1, workers_, width_, weights_, {b[dw], p.type(dw)},
-                {b[dbias], p.type(dbias)});
+      sums_.run_split(stream, partials, workers_, width_, weights_, {dw, p.type(dw)},
+                      {dbias, p.type(dbias)}, b);
     if (input_gradient_) run_input_gradient(*input_gradient_, stream, b, dz_bytes_);
   }
 

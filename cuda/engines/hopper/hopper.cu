@@ -3,7 +3,7 @@
 // A block stays resident and works through tiles of pixels. For each it loads the *source* tensor
 // once, with its halo, so that a tap is only an offset into shared memory. Its warpgroups have
 // jobs:
-//   the feeder     issues the loads, and applies a prologue or turns dy into dz where it landed;
+//   feeders        issue the loads, and apply a prologue or turn dy into dz where it landed;
 //   writers        multiply the source by the resident weights, and write the *target* tensor;
 //   gatherers      multiply the source by the *partner*, which is shaped like the target, into dw.
 #include "hopper_feed.cuh"
@@ -24,7 +24,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
   if constexpr (WRITERS > 0) stage_weights(tensors, share);
   __syncthreads();
 
-  int job = warpgroup_index() - 1;
+  int job = warpgroup_index() - FEEDERS;
   if (job < 0) {
     resize_registers<REGISTERS, FEEDER_REGISTERS>();
     feed(tensors, share);

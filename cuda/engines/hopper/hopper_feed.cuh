@@ -2,8 +2,9 @@
 // and sums it for the bias.
 #pragma once
 
-#include "hopper_tiles.cuh"
+#include "hopper_stages.cuh"
 
+constexpr int FEEDING = 128 * FEEDERS;  // Threads. They share the work on each tile.
 // Without writers, dgrad comes afterwards and needs dz in memory.
 constexpr bool STORES_DZ = REWRITES && !DY_IS_SOURCE;
 constexpr int DY_AT = DY_IS_SOURCE ? 0 : PARTNER_AT;
@@ -55,7 +56,7 @@ class Gradient {
   static constexpr int BOX_BYTES = DY_IS_SOURCE ? SOURCE_BOX_BYTES : PARTNER_BOX_BYTES;
   static constexpr int PIXELS = DY_IS_SOURCE ? SPAN_PIXELS : TILE_PIXELS;
   static constexpr int CHANNELS = DY_IS_SOURCE ? SOURCE_CHANNELS : TARGET_CHANNELS;
-  static constexpr int VECTORS = SLAB / VECTOR, LINES = 128 / VECTORS;
+  static constexpr int VECTORS = SLAB / VECTOR, LINES = FEEDING / VECTORS;
   static constexpr int PASSES = (PIXELS + LINES - 1) / LINES, AT_ONCE = 2;
 
   int line_ = threadIdx.x / VECTORS, vector_ = threadIdx.x % VECTORS;
@@ -94,6 +95,7 @@ class Gradient {
   }
 
   void write_sums(float* row, const Share& share) {
+    constexpr int WARPS = FEEDING / 32;
     float* by_warp = shared<float>(CHANNEL_VALUES_AT);
 #pragma unroll
     for (int i = 0; i < SLABS * VECTOR; ++i) {
@@ -101,13 +103,15 @@ class Gradient {
 #pragma unroll
       for (int apart = VECTORS; apart < 32; apart *= 2) sum += __shfl_xor_sync(~0u, sum, apart);
       int channel = i / VECTOR * SLAB + vector_ * VECTOR + i % VECTOR;
-      if (threadIdx.x % 32 < VECTORS) by_warp[channel * 4 + threadIdx.x / 32] = sum;
+      if (threadIdx.x % 32 < VECTORS) by_warp[channel * WARPS + threadIdx.x / 32] = sum;
     }
-    sync_first_warpgroup();
+    sync_first_threads<FEEDING>();
     int first = DY_IS_SOURCE ? share.source : share.target;
-    for (int i = threadIdx.x; i < SLABS * SLAB && first + i < CHANNELS; i += 128) {
-      const float* parts = by_warp + 4 * i;
-      row[share.group * CHANNELS + first + i] = parts[0] + parts[1] + parts[2] + parts[3];
+    for (int i = threadIdx.x; i < SLABS * SLAB && first + i < CHANNELS; i += FEEDING) {
+      float total = 0;
+#pragma unroll
+      for (int warp = 0; warp < WARPS; ++warp) total += by_warp[i * WARPS + warp];
+      row[share.group * CHANNELS + first + i] = total;
     }
   }
 
@@ -115,7 +119,7 @@ class Gradient {
   template <int COUNT>
   void form(int own, int box, int first_pass) {
     auto place = [&](int tensor, int i) {
-      return shared<Words<16>>(tensor + own + box * BOX_BYTES + (first_pass + i) * 128 * 16);
+      return shared<Words<16>>(tensor + own + box * BOX_BYTES + (first_pass + i) * FEEDING * 16);
     };
     Words<16> dy[COUNT], saved[COUNT] = {};
 #pragma unroll
@@ -142,7 +146,7 @@ class Gradient {
 void apply_prologue(int stage) {
   constexpr int FIRST = PROLOGUE_OF_SOURCE ? 0 : PARTNER_AT,
                 END = PROLOGUE_OF_SOURCE ? PARTNER_AT : SAVED_BOXES_AT;
-  constexpr int PITCH = 128 * 16, AT_ONCE = 4;
+  constexpr int PITCH = FEEDING * 16, AT_ONCE = FEEDERS > 1 ? 2 : 4;
 #pragma unroll 1
   for (int at = FIRST + threadIdx.x * 16; at < END; at += AT_ONCE * PITCH) {
     Words<16> raw[AT_ONCE];
@@ -183,7 +187,7 @@ void feed(const Tensors& tensors, const Share& share) {
       if constexpr (Prologue::COUNT > 0) apply_prologue(stage.start);
       if (WRITES_BACK || (BIAS_GRAD && keeps)) gradient.form(stage.start);
       publish_shared();
-      sync_first_warpgroup();
+      sync_first_threads<FEEDING>();
       if (threadIdx.x == 0) {
         arrive(stage.ready);
         if (STORES_DZ && keeps) {

@@ -4,7 +4,7 @@
 // of the partner's channels.
 #pragma once
 
-#include "hopper_tiles.cuh"
+#include "hopper_stages.cuh"
 
 // The columns of the tables SHARES, PRODUCTS and ATOMS.
 enum { FIRST_PRODUCT, END_PRODUCT, SUM_COUNT };

@@ -5,7 +5,7 @@
 // slabs of the partner. PARTS warps have the same share, and take a tile's runs of eight in turn.
 #pragma once
 
-#include "hopper_tiles.cuh"
+#include "hopper_stages.cuh"
 
 // The columns of the tables SHARES and ATOMS.
 enum { PARTNER_OFFSET, PARTNER_CHANNEL };
@@ -57,7 +57,7 @@ void write_square(float* row, const Share& share, const Square& square, int atom
   auto at = [](int warp, int source, int partner) {
     return shared<float>(((warp * SLAB + source) * PITCH + partner) * 4);
   };
-  int thread = threadIdx.x - 128 * (1 + WRITERS), lane = thread % 32;
+  int thread = threadIdx.x - 128 * (FEEDERS + WRITERS), lane = thread % 32;
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < 16 * HALVES; ++i) {

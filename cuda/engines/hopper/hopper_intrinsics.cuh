@@ -20,7 +20,10 @@ unsigned shared_address(int offset) { return __cvta_generic_to_shared(shared_byt
 // Through a shuffle, so that the compiler knows it to be the same for the whole warp.
 int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
-void sync_first_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
+template <int COUNT>
+void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory");
+}
 
 template <int FROM, int TO>
 void resize_registers() {
@@ -68,6 +71,14 @@ void load_box(const TensorMap& map, Corner corner, int to, int barrier) {
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%6], [%5, {%0, %1, %2, %3, %4}], [%7];" ::CORNER(corner),
       "l"(&map), "r"(shared_address(to)), "r"(shared_address(barrier))
+      : "memory");
+}
+
+void load_bytes(const void* from, int bytes, int to, int barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier))
       : "memory");
 }
 

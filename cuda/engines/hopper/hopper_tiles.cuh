@@ -1,6 +1,6 @@
-// What the jobs of hopper.cu agree on: a block's tiles, and the ring of stages that holds them.
+// What the jobs of hopper.cu and streamed.cu agree on: a block's tiles.
 //
-// A stage is made of boxes, each a line of one slab of channels for every pixel. A strided tensor
+// A tile lies in boxes, each a line of one slab of channels for every pixel. A strided tensor
 // has a box for each phase of its positions, so that within a box all strides are 1.
 #pragma once
 
@@ -81,31 +81,3 @@ struct Patch {
     return {start, PARTNER_LINE, (FLAT ? 8 : TILE[2]) * PARTNER_LINE, PARTNER_BOX_BYTES};
   }
 };
-
-// The stage of a block's i-th tile. It is `landed`, then `ready` if the feeder has work to do on
-// it, then `freed` by every warp of the other jobs.
-struct Stage {
-  int start, landed, ready, freed, parity;
-
-  explicit Stage(unsigned i)
-      : start(i % STAGES * STAGE_BYTES),
-        landed(BARRIERS_AT + i % STAGES * 24),
-        ready(PREPARES ? landed + 8 : landed),
-        freed(landed + 16),
-        parity(i / STAGES % 2) {}
-
-  void release() const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(freed);
-  }
-};
-
-void init_stages() {
-  for (int i = 0; i < STAGES; ++i) {
-    Stage stage(i);
-    init_barrier(stage.landed, 1);
-    if (PREPARES) init_barrier(stage.ready, 1);
-    init_barrier(stage.freed, 4 * (WRITERS + GATHERERS));
-  }
-  publish_shared();
-}

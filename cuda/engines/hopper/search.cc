@@ -6,8 +6,7 @@
 namespace jcc {
 namespace {
 
-constexpr int64_t kMaxStride = 8, kMaxBoxSide = 256;  // The tensor copies' limits.
-constexpr int64_t kMaxTaps = 64, kMaxBoxes = 16, kMaxStages = 6;
+constexpr int64_t kMaxStages = 6, kMaxFeeders = 3, kMaxWarpgroups = 6;
 // Blocks of channels load the same tiles again. With more of them than this, cuDNN is faster.
 constexpr int64_t kMaxBlocks = 8;
 constexpr int64_t kMaxUnrolled = 160;  // Products in a job's loop, to bound the compile time.
@@ -17,14 +16,18 @@ constexpr int64_t kMaxSquares = 5;     // Of 32 by 32 weights, that a warp's reg
 constexpr double kSharedRate = 128, kL2Rate = 30, kMemoryRate = 13;
 // Clocks.
 constexpr double kGatherSetUp = 200, kUnitSetUp = 200, kWriterTurn = 100, kFeederTurn = 300;
+constexpr double kLoadLatency = 1500;
 // Of a warp's TF32 product on its quarter of the tensor cores, and of its start on a run of pixels.
-constexpr double kWarpProduct = 6, kRunSetUp = 60, kWarpTurn = 200;
+constexpr double kWarpProduct = 9, kRunSetUp = 60, kWarpTurn = 200;
 constexpr double kActivatedColumn = 7, kPlainColumn = 2;
-constexpr double kFeederPassBytes = 2048, kRewritingPass = 110, kSummingPass = 50;
+constexpr double kFeederPassBytes = 2048, kSlowPass = 220, kRewritingPass = 110, kSummingPass = 50;
+constexpr double kFurtherFeeder = 0.7;  // Of the first one's speed.
 // The jobs' times overlap, but not perfectly: they add as a norm of this order.
 constexpr double kOverlapOrder = 4;
 // By the stages that are left for loading.
 constexpr double kOneStagePenalty = 1.1, kTwoStagesPenalty = 1.03;
+// For each beyond four in a kernel that gathers, since all jobs then have fewer registers.
+constexpr double kWarpgroupPenalty = 1.03;
 
 struct Ranked {
   double clocks;
@@ -34,6 +37,18 @@ struct Ranked {
 // A product takes the longer of its arithmetic and the reading of its operands.
 double reading_clocks(int64_t columns) { return (64 + columns) * 32 / kSharedRate; }
 double product_clocks(int64_t columns) { return std::max(columns / 2.0, reading_clocks(columns)); }
+
+// A lone warp mostly waits for its own results, so further feeders are nearly free.
+double feeding_clocks(const HopperConfig& c) {
+  const Problem& p = c.problem;
+  auto is_slow = [](const Step& step) { return !step.adds() && step.kind != "relu"; };
+  bool slow = std::any_of(p.prologue.begin(), p.prologue.end(), is_slow) ||
+              (c.rewrites() && std::any_of(p.epilogue.begin(), p.epilogue.end(), is_slow));
+  double pass = slow                                  ? kSlowPass
+                : c.rewrites() || !p.prologue.empty() ? kRewritingPass
+                                                      : kSummingPass;
+  return c.prepared_bytes() / kFeederPassBytes * pass / (1 + kFurtherFeeder * (c.feeders - 1));
+}
 
 // Clocks for a tile: on the tensor cores, in shared memory, and for the slowest gatherer.
 struct Gathering {
@@ -73,9 +88,9 @@ double clocks(const HopperConfig& c, const Gathering& gathering, int64_t multipr
   double stored = strips * c.phases() * 64 * c.write_columns * value_bytes;
   double prepared = c.prepared_bytes();
   bool rewrites = c.rewrites() || !p.prologue.empty();
-  double epilogue =
-      kUnitSetUp +
-      c.write_columns * (p.has_activation() && !c.gathers() ? kActivatedColumn : kPlainColumn);
+  bool activates = c.gathers() ? !p.prologue.empty() : p.has_activation();
+  double epilogue = kUnitSetUp + c.write_columns * (activates ? kActivatedColumn : kPlainColumn);
+  if (c.gathers() && activates) epilogue += kLoadLatency;
   int64_t workers = c.workers(multiprocessors);
   double rounds = ceil_div(p.copies > 1 ? p.copies : c.tiles(), workers) *
                   (p.copies > 1 ? c.tiles() / p.copies : 1);
@@ -88,9 +103,7 @@ double clocks(const HopperConfig& c, const Gathering& gathering, int64_t multipr
            reading + (c.loaded_bytes() + stored + prepared * (rewrites ? 3 : 1)) / kSharedRate,
            (c.loaded_bytes() + stored) / kL2Rate,
            moved / multiprocessors / rounds / kMemoryRate,
-           c.prepares() ? kFeederTurn + prepared / kFeederPassBytes *
-                                            (rewrites ? kRewritingPass : kSummingPass)
-                        : 0,
+           c.prepares() ? kFeederTurn + feeding_clocks(c) : 0,
            c.writes ? (writing + strips * c.phases() * epilogue + kWriterTurn) / c.writers : 0,
            gathering.longest,
        }) {
@@ -100,6 +113,8 @@ double clocks(const HopperConfig& c, const Gathering& gathering, int64_t multipr
   double per_tile = std::pow(total, 1 / kOverlapOrder) * (loading < 2   ? kOneStagePenalty
                                                           : loading < 3 ? kTwoStagesPenalty
                                                                         : 1);
+  per_tile *=
+      std::pow(kWarpgroupPenalty, std::max<int64_t>(0, c.threads() / 128 - 4) * c.gathers());
   double partials = 2.0 * workers * c.partial_width() * sizeof(float) / multiprocessors / kL2Rate;
   return (rounds + 1) * per_tile + partials;
 }
@@ -112,26 +127,6 @@ std::vector<int64_t> block_widths(int64_t channels, int64_t unit) {
       widths.push_back(width);
   }
   return widths;
-}
-
-// Axes that a window does not cross can join the one before them, which makes tiles of one row.
-std::optional<Problem> with_axes_joined(Problem p) {
-  auto untouched = [](const Axis& a) {
-    return a.window == 1 && a.stride == 1 && a.pad_low == 0 && a.x == a.y;
-  };
-  bool joined = false;
-  for (; p.rank > 1 && untouched(p.axes[2]) && p.axes[1].stride == 1; --p.rank, joined = true) {
-    const Axis& a = p.axes[1];
-    int64_t n = p.axes[2].x;
-    p.axes = {
-        Axis{}, p.axes[0],
-        Axis{a.x * n, a.y * n, a.window, 1, a.window > 1 ? a.dilation * n : 1, a.pad_low * n}};
-  }
-  if (p.rank == 1 && untouched(p.axes[2]) && p.batch > p.copies) {
-    p.axes[2].y = p.axes[2].x *= p.batch / p.copies;
-    p.batch = p.copies, joined = true;
-  }
-  return joined ? std::optional(p) : std::nullopt;
 }
 
 std::vector<std::array<int64_t, 3>> tile_shapes(const HopperConfig& c) {
@@ -161,20 +156,8 @@ class Search {
   std::vector<Ranked> found;
 
   void try_tiles(HopperConfig c) {
-    bool counts = c.problem.sums_bias() && c.dy_is_source();
     for (const auto& shape : tile_shapes(c)) {
-      c.axes.clear();
-      for (int i = 0; i < 3; ++i)
-        c.axes.emplace_back(c.problem.axes[i], c.from_y, shape[i], counts);
-      auto too_long = [](const HopperAxis& a) {
-        return std::max(a.span * a.source_step, a.tile * a.target_step) > kMaxBoxSide;
-      };
-      // The feeder has a bit for each 16 pixels of a box.
-      if (std::any_of(c.axes.begin(), c.axes.end(), too_long) ||
-          std::max(c.boxes(), c.phases()) > kMaxBoxes || (counts && c.span_pixels() > 32 * 16)) {
-        continue;
-      }
-      try_blocks(c);
+      if (cut_into_tiles(c, shape)) try_blocks(c);
     }
   }
 
@@ -207,9 +190,14 @@ class Search {
     if (c.writes && c.problem.taps() * c.depth_steps() > kMaxUnrolled) return;
     if (c.gathers() && c.problem.taps() * c.source_block * c.target_block > 512 * 128) return;
     best_.reset();
-    for (c.gatherers = c.gathers(); c.gatherers <= 3 * c.gathers(); ++c.gatherers) {
-      for (c.writers = c.writes; c.writers <= c.writes * (4 - c.gatherers); ++c.writers)
-        c.by_warps() ? try_warp_shares(c) : try_shares(c);
+    for (c.feeders = 1; c.feeders <= (c.prepares() ? kMaxFeeders : 1); ++c.feeders) {
+      if (c.shared_bytes() > limits_.shared_bytes) break;
+      for (c.gatherers = c.gathers(); c.gatherers <= 3 * c.gathers(); ++c.gatherers) {
+        for (c.writers = c.writes; c.writers <= c.writes * (4 - c.gatherers); ++c.writers) {
+          if (c.threads() > 128 * kMaxWarpgroups) break;
+          c.by_warps() ? try_warp_shares(c) : try_shares(c);
+        }
+      }
     }
     if (best_) found.push_back(*best_);
   }
@@ -250,19 +238,6 @@ class Search {
   HopperLimits limits_;
 };
 
-bool within_limits(const Problem& p) {
-  if (!p.offers("hopper") || p.op == Op::kBiasGrad || p.recomputes() || p.alignment < 16)
-    return false;
-  if (p.item_size() != 2 && (p.dtype != Dtype::kFloat32 || !p.tf32 || p.copies > 1)) return false;
-  // A product sums over 32 bytes of channels, which must not reach into the next group's.
-  int64_t multiple = std::max<int64_t>(8, (p.groups > 1 ? 32 : 16) / p.item_size());
-  auto too_wide = [](const Axis& a) {
-    return a.stride > kMaxStride || a.reach() + a.pad_low + a.x > 1 << 30;
-  };
-  return p.channels / p.groups % multiple == 0 && p.features / p.groups % multiple == 0 &&
-         p.taps() <= kMaxTaps && std::none_of(p.axes.begin(), p.axes.end(), too_wide);
-}
-
 std::vector<HopperConfig> best_of(const Problem& problem, bool writes, std::vector<bool> directions,
                                   size_t count, HopperLimits limits) {
   Search search(limits);
@@ -286,7 +261,7 @@ std::vector<HopperConfig> best_of(const Problem& problem, bool writes, std::vect
 
 // The model is good enough that timing a few finds the best. Wide layers get a single try.
 std::vector<HopperConfig> hopper_configs(const Problem& p, HopperLimits limits) {
-  if (!within_limits(p)) return {};
+  if (!p.offers("hopper") || !suits_tensor_copies(p)) return {};
   bool favoured = p.favours("hopper");
   size_t count = favoured ? 2 : 1;
   if (p.op == Op::kWgrad) return best_of(p, false, {false, true}, 1, limits);

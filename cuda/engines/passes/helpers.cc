@@ -16,6 +16,7 @@ Kernel helper_kernel(Device& device, Dtype dtype, const char* name) {
 KernelSource helpers_source(Dtype dtype) {
   return KernelSource("helpers.cu", dtype)
       .constant("THREADS", kThreads)
+      .constant("MAX_TOTALS", kMaxSteps)
       .constant("TILE", kTransposeTile);
 }
 
@@ -23,13 +24,28 @@ PartialSums::PartialSums(Device& device, Dtype data)
     : data_(data), kernel_(helper_kernel(device, data, "sum_partials")) {}
 
 void PartialSums::run(CUstream stream, CUdeviceptr partials, int64_t matrices, int64_t rows,
-                      int64_t width, int64_t split, Totals head, Totals tail) const {
+                      int64_t width, const std::vector<Port>& ports, const Buffers& buffers) const {
+  if (!ports.empty())
+    launch(stream, partials, ports.size(), matrices, rows, width, width, ports, buffers);
+}
+
+void PartialSums::run_split(CUstream stream, CUdeviceptr partials, int64_t rows, int64_t width,
+                            int64_t split, Port head, Port tail, const Buffers& buffers) const {
+  launch(stream, partials, 1, 1, rows, width, split, {head, tail}, buffers);
+}
+
+void PartialSums::launch(CUstream stream, CUdeviceptr partials, int64_t runs, int64_t matrices,
+                         int64_t rows, int64_t width, int64_t split, const std::vector<Port>& ports,
+                         const Buffers& buffers) const {
+  std::array<std::array<uint64_t, 2>, kMaxSteps> destinations{};  // As in helpers.cu.
+  for (size_t i = 0; i < ports.size(); ++i)
+    destinations[i] = {buffers[ports[i].role], ports[i].dtype != data_};
   // Longer runs of a row read faster, while there are blocks enough to fill the GPU.
   int columns = 8;
-  while (columns < kThreads / 2 && matrices * (width / (2 * columns)) >= kSumBlocks) columns *= 2;
-  kernel_.launch(stream, matrices * ceil_div(width, columns), kThreads, partials, int(rows),
-                 int(width), columns, int(split), head.address, int(head.dtype != data_),
-                 tail.address, int(tail.dtype != data_));
+  while (columns < kThreads / 2 && runs * matrices * (width / (2 * columns)) >= kSumBlocks)
+    columns *= 2;
+  kernel_.launch(stream, runs * matrices * ceil_div(width, columns), kThreads, partials, int(rows),
+                 int(width), columns, int(matrices), int(split), destinations);
 }
 
 Transpose::Transpose(Device& device, Dtype dtype)

@@ -1,21 +1,29 @@
-// Small kernels that finish or prepare another's work. Constants: THREADS, TILE.
+// Small kernels that finish or prepare another's work. Constants: THREADS, TILE, MAX_TOTALS.
 #include "elements.cuh"
 
-void store_total(void* totals, bool wide, int64 at, Real total) {
-  if (wide) {
-    static_cast<Real*>(totals)[at] = total;
-  } else {
-    store_one(static_cast<Element*>(totals) + at, total);
+struct Totals {
+  void* address;
+  int64 wide;  // Whether they are stored as Real.
+
+  void store(int64 at, Real total) const {
+    if (wide) {
+      static_cast<Real*>(address)[at] = total;
+    } else {
+      store_one(static_cast<Element*>(address) + at, total);
+    }
   }
-}
+};
+struct Destinations {
+  Totals of[MAX_TOTALS];
+};
 
 // Column sums of (rows, width) matrices, in an order that depends only on the shape. A block takes
-// `columns` of them, which divides THREADS.
+// `columns` of them, which divides THREADS. Each run of `matrices` has the next destination, as do
+// the columns from `split` on.
 extern "C" __global__ __launch_bounds__(THREADS) void sum_partials(const Real* partials, int rows,
                                                                    int width, int columns,
-                                                                   int split, void* head,
-                                                                   int wide_head, void* tail,
-                                                                   int wide_tail) {
+                                                                   int matrices, int split,
+                                                                   Destinations to) {
   int slots = THREADS / columns, column_blocks = (width + columns - 1) / columns;
   int64 matrix = blockIdx.x / column_blocks;
   int column = blockIdx.x % column_blocks * columns + threadIdx.x % columns;
@@ -38,10 +46,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void sum_partials(const Real* p
   if (threadIdx.x >= columns || column >= width) return;
 #pragma unroll 8
   for (int slot = 1; slot < slots; ++slot) total += shared[slot * columns + threadIdx.x];
-  if (column < split) {
-    store_total(head, wide_head, matrix * split + column, total);
-  } else {
-    store_total(tail, wide_tail, column - split, total);
+  int run = unsigned(matrix) / matrices + (column >= split);
+  int64 at = column < split ? int64(unsigned(matrix) % matrices) * split + column : column - split;
+#pragma unroll
+  for (int i = 0; i < MAX_TOTALS; ++i) {
+    if (i == run) to.of[i].store(at, total);
   }
 }
 

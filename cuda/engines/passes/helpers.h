@@ -1,6 +1,7 @@
 // Small kernels that finish or prepare another's work: helpers.cu.
 #pragma once
 
+#include "engines/engine.h"
 #include "runtime/kernel.h"
 
 namespace jcc {
@@ -10,18 +11,20 @@ KernelSource helpers_source(Dtype dtype);
 // Sums rows of partial sums in a fixed order.
 class PartialSums {
  public:
-  // Totals are in the data's dtype, or in that of the partial sums.
-  struct Totals {
-    CUdeviceptr address;
-    Dtype dtype;
-  };
-
   PartialSums(Device& device, Dtype data);
-  // Each of `matrices` is (rows, width). Columns before `split` go to `head`, the rest to `tail`.
+  // The totals go to the buffers of these ports, which have the data's dtype or that of the sums.
+  // Each port has `matrices` of (rows, width) in turn.
   void run(CUstream stream, CUdeviceptr partials, int64_t matrices, int64_t rows, int64_t width,
-           int64_t split, Totals head, Totals tail = {}) const;
+           const std::vector<Port>& ports, const Buffers& buffers) const;
+  // Of one matrix, whose columns before `split` go to `head` and the rest to `tail`.
+  void run_split(CUstream stream, CUdeviceptr partials, int64_t rows, int64_t width, int64_t split,
+                 Port head, Port tail, const Buffers& buffers) const;
 
  private:
+  void launch(CUstream stream, CUdeviceptr partials, int64_t runs, int64_t matrices, int64_t rows,
+              int64_t width, int64_t split, const std::vector<Port>& ports,
+              const Buffers& buffers) const;
+
   Dtype data_;
   Kernel kernel_;
 };

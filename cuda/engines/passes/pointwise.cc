@@ -53,10 +53,7 @@ class Pullback : public Engine {
     const RowLayout::Grid& grid = layout_.grid;
     kernel_.launch(stream, layout_.blocks(), RowLayout::kThreads, grid, tensors);
     int64_t rows = grid.row_blocks * (grid.period / grid.features);
-    for (size_t i = 0; i < summed_.size(); ++i) {
-      sums_.run(stream, b[kWorkspace] + i * partial_bytes(), layout_.matrices, rows, grid.features,
-                grid.features, {b[summed_[i].role], summed_[i].dtype});
-    }
+    sums_.run(stream, b[kWorkspace], layout_.matrices, rows, grid.features, summed_, b);
   }
 
   int64_t workspace() const override { return summed_.size() * partial_bytes(); }

@@ -45,8 +45,8 @@ class StencilEngine : public Engine {
     kernel_.launch(stream, blocks_ * config_.variants(), config_.threads(), tensors, b[kWorkspace]);
     if (!width_) return;
     Role dw = backward ? kDw : kW, dbias = gradient_of(0);
-    sums_.run(stream, b[kWorkspace], 1, blocks_, width_, weights_, {b[dw], p.type(dw)},
-              {b[dbias], p.type(dbias)});
+    sums_.run_split(stream, b[kWorkspace], blocks_, width_, weights_, {dw, p.type(dw)},
+                    {dbias, p.type(dbias)}, b);
   }
 
   int64_t workspace() const override { return blocks_ * width_ * sizeof(float); }

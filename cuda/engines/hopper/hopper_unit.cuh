@@ -1,0 +1,80 @@
+// The sums of fprop or dgrad that one warpgroup holds, with pixels as a product's rows.
+#pragma once
+
+#include "hopper_tiles.cuh"
+
+constexpr int PASSES = TARGET_BLOCK / WRITE_COLUMNS;
+using Strip = Patch<8>;
+
+// Columns are so ordered that the sums which a thread ends up with are whole vectors of channels.
+int channel_of_column(int column) {
+  int within = column % (4 * VECTOR);
+  return column - within + within % 8 / 2 * VECTOR + within / 8 * 2 + within % 2;
+}
+int sum_index(int vector, int half, int i) {
+  return (vector * VECTOR + i) / 2 * 4 + half * 2 + i % 2;
+}
+
+// Products read a block's weights as (tap, one of VECTORS of source channels, column), with zeros
+// beyond the last channels. This stores vector i of those.
+template <int VECTORS>
+void arrange_weights(const Element* weights, const Share& share, unsigned i, Element* to) {
+  int target = share.target + channel_of_column(i % TARGET_BLOCK);
+  int source = i / TARGET_BLOCK % VECTORS * VECTOR;
+  bool real = target < TARGET_CHANNELS && source < SOURCE_CHANNELS;
+  const Element* from = weights + share.weight(i / TARGET_BLOCK / VECTORS, source, target);
+  float values[VECTOR];
+  constexpr int TOGETHER = SOURCE_STRIDE == 1 ? VECTOR : 1;
+#pragma unroll
+  for (int j = 0; j < VECTOR; j += TOGETHER)
+    load<TOGETHER>(from + j * SOURCE_STRIDE, real, values + j);
+  if constexpr (sizeof(Element) == 4) {
+#pragma unroll
+    for (float& value : values) value = round_to_tf32(value);
+  }
+  store<VECTOR>(to, values);
+}
+
+Matrix arranged_weights(int start) { return {start, 16, 128, TARGET_BLOCK * 16}; }
+
+// 64 pixels of one phase, and WRITE_COLUMNS of their channels.
+struct Unit {
+  static constexpr int VECTORS = WRITE_COLUMNS / 4 / VECTOR;  // Of a thread, for each pixel.
+  Strip strip;
+  int phase, first_column;
+  float sums[WRITE_COLUMNS / 2];
+
+  int channel(int vector) const { return first_column + (4 * vector + threadIdx.x % 4) * VECTOR; }
+  float sum(int half, int vector, int i) const { return sums[sum_index(vector, half, i)]; }
+
+  // Calls visit(half, vector, position, whether it is in the tensor) for each of a thread's
+  // vectors.
+  template <typename Visit>
+  void for_each_vector(const Share& share, const Place& place, Visit visit) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int eight = threadIdx.x % 128 / 32 * 2 + half, column = threadIdx.x % 32 / 4;
+      int within[3] = {0, Strip::FLAT ? 0 : eight, column + (Strip::FLAT ? 8 * eight : 0)};
+      unsigned pixel = place.sample;
+      bool inside = true;
+#pragma unroll
+      for (int axis = 0; axis < 3; ++axis) {
+        int at = (place.at[axis] + strip.at[axis] + within[axis]) * TARGET_STEP[axis] +
+                 PHASE_STARTS[phase][axis];
+        inside &= at < TARGET_SIZE[axis];
+        pixel = pixel * TARGET_SIZE[axis] + at;
+      }
+      constexpr int WIDTH = GROUPS * TARGET_CHANNELS;
+      int first = share.group * TARGET_CHANNELS + share.target + channel(0);
+      unsigned element = pixel * WIDTH + first, sample_start = pixel / SAMPLE_PIXELS * WIDTH;
+#pragma unroll
+      for (int vector = 0; vector < VECTORS; ++vector) {
+        bool real =
+            TARGET_CHANNELS % TARGET_BLOCK == 0 || share.target + channel(vector) < TARGET_CHANNELS;
+        int later = vector * 4 * VECTOR;
+        visit(half, vector, Position{int64(element) + later, sample_start, first + later},
+              inside && real);
+      }
+    }
+  }
+};

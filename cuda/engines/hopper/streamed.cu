@@ -1,0 +1,159 @@
+// fprop and dgrad on Hopper's tensor cores, for weights that do not fit in shared memory. The
+// constants come from streamed.cc.
+//
+// `arrange` first lays the weights out as the products read them. A block of `streamed` then works
+// through *items*: a tile of one phase, for a block of target channels. Each writer keeps a strip's
+// sums, while one thread sends the source's boxes and the weights through a ring each, a slab of
+// source channels at a time. A box is loaded once for all of its taps.
+#include "hopper_unit.cuh"
+
+constexpr int SLABS = (SOURCE_CHANNELS + SOURCE_SLAB - 1) / SOURCE_SLAB;
+constexpr int LINE_VECTORS = SOURCE_LINE / 16, SLAB_WEIGHT_BYTES = TARGET_BLOCK * SOURCE_LINE;
+constexpr int BLOCK_VECTORS = TAPS * SLABS * LINE_VECTORS * TARGET_BLOCK;
+constexpr int ITEMS = ALL_TILES * PHASES * TARGET_BLOCKS;
+
+// The columns of the table VISITS, which lists the taps by phase and box. PHASE_VISITS says where
+// each phase starts in it.
+enum { TAP, BOX, OFFSET, OPENS_BOX, CLOSES_BOX };
+
+// One job's place in a ring. A slot is `landed`, and then `freed` by every warp of the writers.
+template <int START, int BYTES, int SLOTS, int BARRIERS>
+struct Ring {
+  static constexpr int END = START + SLOTS * BYTES, BARRIERS_END = BARRIERS + SLOTS * 16;
+  int slot = 0, parity = 0;
+
+  int start() const { return START + slot * BYTES; }
+  int landed() const { return BARRIERS + slot * 16; }
+  int freed() const { return landed() + 8; }
+  void advance() {
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+
+  void init() {
+    for (; !parity; advance()) init_barrier(landed(), 1), init_barrier(freed(), 4 * WRITERS);
+  }
+  // A barrier that has not yet completed a round counts as having the other parity.
+  void claim(int bytes) const {
+    wait(freed(), parity ^ 1);
+    arrive_expecting(landed(), bytes);
+  }
+  void release() {
+    if (threadIdx.x % 32 == 0) arrive(freed());
+    advance();
+  }
+};
+using Boxes = Ring<0, SOURCE_BOX_BYTES, BOX_SLOTS, BARRIERS_AT>;
+using Weights = Ring<Boxes::END, SLAB_WEIGHT_BYTES, WEIGHT_SLOTS, Boxes::BARRIERS_END>;
+
+// Neighbouring items read the same tile. Phases rotate, so that no block gets only the long ones.
+struct Item {
+  Share share;
+  int phase;
+
+  explicit Item(unsigned i)
+      : share{int(i % TARGET_BLOCKS * TARGET_BLOCK), 0, 0, int(i / TARGET_BLOCKS / PHASES), 1, 1},
+        phase((i / TARGET_BLOCKS + share.worker) % PHASES) {}
+
+  template <typename Visit>
+  void for_each_step(Visit visit) const {
+    int first = PHASE_VISITS[phase], end = PHASE_VISITS[phase + 1];
+#pragma unroll 1
+    for (int slab = 0; slab < SLABS; ++slab) {
+#pragma unroll 1
+      for (int i = first; i < end; ++i) visit(slab, VISITS[i]);
+    }
+  }
+};
+
+void send(const Tensors& tensors) {
+  Boxes boxes;
+  Weights weights;
+  for (unsigned i = blockIdx.x; i < ITEMS; i += gridDim.x) {
+    Item item(i);
+    Place place = item.share.place(0);
+    const Element* block = tensors.weights + i % TARGET_BLOCKS * BLOCK_VECTORS * VECTOR;
+    item.for_each_step([&](int slab, const int* visit) {
+      if (visit[OPENS_BOX]) {
+        Corner corner{{slab * SOURCE_SLAB, 0, 0, 0, place.sample}};
+#pragma unroll
+        for (int axis = 0; axis < 3; ++axis)
+          corner.at[3 - axis] = place.at[axis] * SOURCE_STEP[axis] + BOX_STARTS[visit[BOX]][axis];
+        boxes.claim(SPAN_PIXELS * SOURCE_LINE);
+        load_box(tensors.source, corner, boxes.start(), boxes.landed());
+        boxes.advance();
+      }
+      weights.claim(SLAB_WEIGHT_BYTES);
+      load_bytes(block + (visit[TAP] * SLABS + slab) * TARGET_BLOCK * SOURCE_SLAB,
+                 SLAB_WEIGHT_BYTES, weights.start(), weights.landed());
+      weights.advance();
+    });
+  }
+}
+
+void add_products(Unit& unit, int source_at, int weights_at) {
+  Matrix source = Strip::source(source_at), weights = arranged_weights(weights_at);
+  pin(unit.sums);
+  begin_products();
+#pragma unroll
+  for (int i = 0; i < LINE_VECTORS / 2; ++i) {
+    multiply<false, WRITE_COLUMNS>(unit.sums, source.shifted(32 * i),
+                                   weights.shifted(2 * i * TARGET_BLOCK * 16));
+  }
+  finish_products();
+  pin(unit.sums);
+}
+
+void write(const Tensors& tensors, int writer) {
+  Boxes boxes;
+  Weights weights;
+  for (unsigned i = blockIdx.x; i < ITEMS; i += gridDim.x) {
+    Item item(i);
+    Unit unit{Strip(writer), item.phase, 0, {}};
+    unit.for_each_vector(item.share, item.share.place(0), [&](int, int, Position at, bool wanted) {
+      if (wanted) Steps<VECTOR>::prefetch(tensors.operands, at.element);
+    });
+    item.for_each_step([&](int, const int* visit) {
+      int offset = visit[OFFSET], opens = visit[OPENS_BOX], closes = visit[CLOSES_BOX];
+      if (opens) wait(boxes.landed(), boxes.parity);
+      wait(weights.landed(), weights.parity);
+      add_products(unit, boxes.start() + unit.strip.in_source() + offset, weights.start());
+      __syncwarp();
+      weights.release();
+      if (closes) boxes.release();
+    });
+    auto finish = [&](int half, int vector, Position at, bool wanted) {
+      float z[VECTOR];
+#pragma unroll
+      for (int j = 0; j < VECTOR; ++j) z[j] = unit.sum(half, vector, j);
+      Steps<VECTOR> steps;
+      steps.load<CHANNEL | SAMPLE | FULL>(tensors.operands, at, wanted);
+      store_through<0>(steps, z, tensors.target + at.element, tensors.kept + at.element, wanted);
+    };
+    unit.for_each_vector(item.share, item.share.place(0), finish);
+  }
+}
+
+extern "C" __global__ void arrange(const Element* weights, Element* to) {
+  unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= TARGET_BLOCKS * BLOCK_VECTORS) return;
+  Share share{int(i / BLOCK_VECTORS * TARGET_BLOCK), 0, 0, 0, 1, 1};
+  arrange_weights<SLABS * LINE_VECTORS>(weights, share, i % BLOCK_VECTORS, to + i * VECTOR);
+}
+
+// `tensors.weights` are those that `arrange` has written.
+extern "C" __global__ __launch_bounds__(THREADS,
+                                        1) void streamed(const __grid_constant__ Tensors tensors) {
+  if (threadIdx.x == 0) {
+    Boxes().init();
+    Weights().init();
+    publish_shared();
+  }
+  __syncthreads();
+  if (int writer = warpgroup_index() - 1; writer < 0) {
+    resize_registers<REGISTERS, FEEDER_REGISTERS>();
+    if (threadIdx.x == 0) send(tensors);
+  } else {
+    resize_registers<REGISTERS, WRITER_REGISTERS>();
+    write(tensors, writer);
+  }
+}
