@@ -125,13 +125,16 @@ def forward_mode(case):
 
 
 def normalised(case):
-    """A norm and a gate of a copy of x, through `accelerate`."""
-    *_, channels = shape = case.x
+    """A norm, a residual and a gate of a copy of x, through `accelerate`."""
+    # Kernels sum moments only of whole vectors of channels, and streamed.cu only of many.
+    channels = (case.x[-1], 8 * case.x[-1], 64 + 8 * case.x[-1])[case.features % 3]
+    shape = (*case.x[:-1], channels)
     groups = (None, 1, channels)[sum(shape) % 3]
 
     def block(x, scale, shift):
         copy = jnp.eye(channels).reshape(*[1] * case.rank, channels, channels)
         y = norms.block(x, copy, scale, shift, groups=groups, centred=len(x) % 2)
+        y = y + x
         return y * jax.nn.sigmoid(y.mean(range(1, y.ndim - 1), keepdims=True))
 
     def step(fn, dy, *inputs):

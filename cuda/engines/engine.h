@@ -53,9 +53,10 @@ struct Family {
   std::vector<Candidate> (*candidates)(Device&, const Problem&, Rejections&);
   // Null where building again is cheap.
   std::unique_ptr<Engine> (*restore)(Device&, const Problem&, const std::string& saved);
+  bool gives_moments = false;
 };
 
 extern const Family kStencilFamily, kHopperFamily, kStreamedFamily, kCudnnFamily, kCudnnFusedFamily,
-    kSeparateFamily, kSplitFamily, kStackedFamily, kDirectFamily;
+    kSeparateFamily, kSplitFamily, kStackedFamily, kSummedFamily, kDirectFamily;
 
 }  // namespace jcc

@@ -14,7 +14,8 @@ constexpr int kVersion = 2;
 constexpr std::array kOpNames = {"fprop", "dgrad", "wgrad", "bias_grad", "backward"};
 constexpr std::array kDtypeNames = {"bfloat16", "float16", "float32", "float64"};
 constexpr std::array kExtentNames = {"", "channel", "sample", "full"};
-constexpr std::array kRoleNames = {"x", "w", "y", "saved", "dx", "dw", "dz", "workspace"};
+constexpr std::array kRoleNames = {"x",  "w",  "y",       "saved",   "dx",
+                                   "dw", "dz", "carried", "moments", "workspace"};
 
 template <typename Owner, typename Value>
 using Fields = std::initializer_list<std::pair<const char*, Value Owner::*>>;
@@ -25,6 +26,7 @@ const Fields<Problem, int64_t> kNumbers = {
     {"alignment", &Problem::alignment}, {"workspace", &Problem::workspace},
     {"copies", &Problem::copies}};
 const Fields<Problem, bool> kFlags = {{"transposed", &Problem::transposed},
+                                      {"rectifies", &Problem::rectifies},
                                       {"taps_major", &Problem::taps_major},
                                       {"isolated_groups", &Problem::isolated_groups},
                                       {"tf32", &Problem::tf32},
@@ -98,6 +100,7 @@ Problem read(const json& object) {
   p.op = by_name<Op>(kOpNames, fields.text("op"));
   p.dtype = by_name<Dtype>(kDtypeNames, fields.text("dtype"));
   p.prologue_of = role_named(fields.text("prologue_of", "x"));
+  p.moments = by_name<Extent>(kExtentNames, fields.text("moments"));
   p.saved_at = fields.take("saved_at", p.saved_at);
   p.families = fields.take("families", p.families);
   p.engine = fields.text("engine");
@@ -148,6 +151,7 @@ std::string Problem::json() const {
       {"version", kVersion}, {"op", name(op)}, {"dtype", name(dtype)}, {"families", families}};
   if (!engine.empty()) object["engine"] = engine;
   if (!prologue.empty()) object["prologue_of"] = name(prologue_of);
+  if (moments != Extent::kNone) object["moments"] = kExtentNames[int(moments)];
   if (saved_at >= 0) object["saved_at"] = saved_at;
   for (auto [key, field] : kNumbers) object[key] = this->*field;
   for (auto [key, field] : kFlags) {

@@ -39,6 +39,12 @@ int64_t Problem::item_size() const { return size_of(dtype); }
 
 int64_t Problem::taps() const { return axes[0].window * axes[1].window * axes[2].window; }
 
+bool Problem::small() const {
+  constexpr double kBytes = 4 << 20, kProducts = 1 << 28;
+  return bytes(kX) + bytes(kW) + bytes(kY) < kBytes &&
+         double(operand(kY).elements()) * taps() * (channels / groups) < kProducts;
+}
+
 bool Problem::offers(std::string_view family) const {
   return std::count(families.begin(), families.end(), family) > 0;
 }
@@ -76,11 +82,24 @@ Problem Problem::linear(Op part) const {
   Problem bare = *this;
   bare.op = part;
   bare.prologue = bare.epilogue = {};
-  bare.prologue_of = kX, bare.saved_at = -1, bare.transposed = false;
+  bare.prologue_of = kX, bare.saved_at = -1, bare.transposed = bare.rectifies = false;
+  bare.moments = Extent::kNone;
   bare.input_ports = {{part == Op::kDgrad ? kY : kX, dtype}, {part == Op::kWgrad ? kY : kW, dtype}};
   Dtype made = part == op ? type(result()) : part == Op::kWgrad ? type(kDw) : dtype;
   bare.output_ports = {{bare.result(), made}};
   return bare;
+}
+
+Problem Problem::input_gradient() const {
+  Problem part = linear(transposed ? Op::kFprop : Op::kDgrad);
+  auto add = [&](const std::string& kind, double constant) {
+    part.input_ports.push_back({operand_of(part.epilogue.size()), dtype});
+    part.epilogue.push_back({kind, constant, Extent::kFull, kind != "add"});
+  };
+  for (const Step& step : prologue) add(step.kind, step.constant);
+  if (has(kCarried)) add("add", 0);
+  if (rectifies) add("relu", 0);
+  return part;
 }
 
 Operand Problem::operand(Role role) const {
@@ -93,7 +112,7 @@ Operand Problem::operand(Role role) const {
     return spatial({batch}, like_x ? &Axis::x : &Axis::y, {like_x ? channels : features});
   };
   auto shape = [&]() -> std::vector<int64_t> {
-    if (role == kX || role == kDx) return data(!transposed);
+    if (role == kX || role == kDx || role == kCarried) return data(!transposed);
     if (role == kY) return data(transposed);
     if (role == kW || role == kDw) {
       if (copies > 1) return spatial({copies}, &Axis::window, {channels, features});
@@ -101,6 +120,10 @@ Operand Problem::operand(Role role) const {
                         : spatial({features}, &Axis::window, {channels / groups});
     }
     std::vector<int64_t> whole = data(transposed || op == Op::kDgrad);
+    if (role == kMoments) {
+      if (moments == Extent::kSample) return {2, batch, whole.back()};
+      return {2, whole.back()};
+    }
     Extent extent =
         role < kOperand ? Extent::kFull : epilogue.at((role - kOperand) % kMaxSteps).extent;
     if (extent == Extent::kChannel) return {whole.back()};

@@ -26,6 +26,8 @@ enum Role {
   kDx,
   kDw,
   kDz,
+  kCarried,  // What a backward call adds to dx.
+  kMoments,  // The sums of the result over positions, and then those of its squares.
   kWorkspace,
   kOperand,                          // One for each step of the epilogue,
   kGradient = kOperand + kMaxSteps,  // and their gradients.
@@ -79,6 +81,8 @@ struct Problem {
   Role prologue_of = kX;
   int saved_at = -1;        // Value 0 is the convolution's, and value i + 1 the result of step i.
   bool transposed = false;  // A backward call is that of a dgrad: kY and kX trade shapes.
+  bool rectifies = false;   // The sum with kCarried goes through relu's derivative at x.
+  Extent moments = Extent::kNone;
 
   bool taps_major = false;       // w is (*window, C / groups, K), not (K, *window, C / groups).
   bool isolated_groups = false;  // A NaN must stay in its group.
@@ -98,6 +102,8 @@ struct Problem {
   int64_t item_size() const;
   int64_t taps() const;
   bool strided() const { return axes[0].stride > 1 || axes[1].stride > 1 || axes[2].stride > 1; }
+  // Whether a launch takes about as long as its work, so that engines differ little.
+  bool small() const;
   bool depthwise() const { return groups == channels; }
   bool forward() const { return op == Op::kFprop || op == Op::kDgrad; }
   // The main result of fprop, dgrad and wgrad.
@@ -120,6 +126,10 @@ struct Problem {
   // The bare convolution of the same geometry.
   Problem linear(Op part) const;
 
+  // The dgrad of a backward call, with the steps that lead on to dx.
+  Problem input_gradient() const;
+  int64_t moment_rows() const { return moments == Extent::kSample ? batch : 1; }
+
   // Without the leading slice axis.
   Operand operand(Role role) const;
   Operand values() const { return operand(op == Op::kDgrad ? kX : kY); }  // The epilogue's.
@@ -127,6 +137,9 @@ struct Problem {
   std::vector<Operand> inputs() const;
   std::vector<Operand> outputs() const;
 };
+
+// The role in a backward call of the operand of a step of its `input_gradient`.
+inline Role operand_back(const Step& step) { return step.adds() ? kCarried : kX; }
 
 const char* name(Op op);
 const char* name(Dtype dtype);

@@ -63,6 +63,12 @@ void validate_steps(const Problem& p) {
           "saved_at is not one of the epilogue's values");
   require(!p.transposed || (p.op == Op::kBackward && !p.recomputes()),
           "transposed is for backward, with the saved value");
+  require(!p.rectifies || p.has(kCarried), "rectifies is for a call with a carried gradient");
+  require(
+      p.moments == Extent::kNone ||
+          (p.moments != Extent::kFull && p.forward() && !p.has_activation() && p.prologue.empty() &&
+           p.saved_at < 0 && p.dtype != Dtype::kFloat64 && p.type(kMoments) == Dtype::kFloat32),
+      "moments are float32, by channel or sample, of an fprop or dgrad whose steps only add");
 }
 
 using Roles = std::set<Role>;
@@ -72,7 +78,8 @@ void validate_ports(const Problem& p, const std::vector<Port>& ports, Roles need
   for (auto [role, dtype] : ports) {
     require(needed.erase(role) || optional.erase(role), name(role) + " has no place there");
     bool of_values = role == kSaved || role == (p.op == Op::kBiasGrad ? kY : p.result());
-    bool may_be_wide = role >= kOperand || role == kDw || (of_values && p.op != Op::kBackward);
+    bool may_be_wide =
+        role >= kOperand || role == kDw || role == kMoments || (of_values && p.op != Op::kBackward);
     require(dtype == p.dtype || (may_be_wide && p.item_size() == 2 && dtype == Dtype::kFloat32),
             name(role) + " cannot be " + name(dtype));
   }
@@ -96,12 +103,14 @@ void validate_buffers(const Problem& p) {
     validate_ports(p, p.output_ports, {}, gradients);
   } else if (p.op == Op::kBackward) {
     operands.merge(saved);
+    if (!p.transposed) operands.insert(kCarried);
     validate_ports(p, p.input_ports, {kY, kX, kW}, operands);
     validate_ports(p, p.output_ports, {kDx, kDw}, gradients);
     require(!p.recomputes() || p.saved_at == 0, "only value 0 can be recomputed");
   } else {
     for (const Port& port : p.linear(p.op).input_ports) operands.insert(port.role);
     saved.insert(p.result());
+    if (p.moments != Extent::kNone) saved.insert(kMoments);
     validate_ports(p, p.input_ports, operands, {});
     validate_ports(p, p.output_ports, saved, {});
     require(p.output_ports[0].role == p.result(), "the main result must come first");

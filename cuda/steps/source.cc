@@ -29,10 +29,14 @@ std::string list_type(const Problem& p, const std::vector<Step>& steps) {
 }  // namespace
 
 KernelSource source_with_steps(const std::string& file, const Problem& p, bool on_tensor_cores) {
+  Problem to_dx = p.input_gradient();
+  if (p.op != Op::kBackward) to_dx.epilogue.clear();
   return KernelSource(file, p.dtype)
       .define("RESULT", name(p.values().dtype))
       .define("PROLOGUE", list_type(p, p.prologue))
       .define("EPILOGUE", list_type(p, p.epilogue))
+      .define("STEPS_TO_DX", list_type(to_dx, to_dx.epilogue))
+      .constant("KEEPS", p.forward() && p.saved_at >= 0)
       .constant("IN_TF32", on_tensor_cores && p.dtype == Dtype::kFloat32)
       .constant("SAVED_AT", p.saved_at);
 }

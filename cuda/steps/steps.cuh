@@ -1,5 +1,5 @@
 // Applies a list of steps, or its derivative: the one routine that every kernel calls.
-// source.cc supplies PROLOGUE, EPILOGUE and SAVED_AT.
+// source.cc supplies PROLOGUE, EPILOGUE, STEPS_TO_DX and SAVED_AT.
 #pragma once
 
 #include "kinds.cuh"
@@ -45,6 +45,7 @@ struct List {
 };
 using Prologue = PROLOGUE;
 using Epilogue = EPILOGUE;
+using StepsToDx = STEPS_TO_DX;  // Of a backward call.
 
 // The steps from number AT on, with their operands for N neighbouring channels. What a kernel never
 // uses of these costs nothing.
@@ -150,14 +151,14 @@ void load_bias(const Addresses& operands, int channel, bool wanted, Real* values
   for (int i = 0; i < N; ++i) values[i] = steps.parameter(i);
 }
 
-// Finishes N sums, which are value FROM, and stores them.
-template <int FROM, int N>
-void store_through(const Steps<N>& steps, const Real* sums, Result* result, Result* saved,
+// Finishes N sums, which are value FROM, in place, and stores them.
+template <int FROM, int N, typename L>
+void store_through(const Steps<N, L>& steps, Real* sums, Result* result, Result* saved,
                    bool wanted = true) {
-  Real y[N], kept[N];
+  Real kept[N];
 #pragma unroll
-  for (int i = 0; i < N; ++i) y[i] = steps.template apply<FROM>(i, sums[i], kept[i]);
+  for (int i = 0; i < N; ++i) sums[i] = steps.template apply<FROM>(i, sums[i], kept[i]);
   if (!wanted) return;
-  store<N>(result, y);
-  if constexpr (SAVED_AT >= 0) store<N>(saved, kept);
+  store<N>(result, sums);
+  if constexpr (KEEPS) store<N>(saved, kept);
 }

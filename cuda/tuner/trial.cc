@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "engines/composed/separate_backward.h"
+#include "engines/composed/summed.h"
 #include "engines/cudnn/handles.h"
 #include "engines/direct/engine.h"
 
@@ -15,6 +16,7 @@ constexpr int64_t kMaxSamples = 1 << 17;
 constexpr int64_t kMinSamples = 64;
 // Bounds the products that the reference works through.
 constexpr int64_t kReferenceTerms = int64_t{1} << 27;
+constexpr double kMomentsTolerance = 0x1p-12;  // Both sides sum the same values in float32.
 constexpr int kMaxLaps = 6;
 constexpr double kHeadStartPerRun = 50;  // Microseconds: about what queuing a run takes at most.
 constexpr double kLongLap = 10000;       // Microseconds: one lap this long is enough.
@@ -62,6 +64,7 @@ void Trial::prepare(Device& device, const Problem& problem) {
   } else {
     DirectEngine(device, problem);
   }
+  if (problem.has(kMoments)) make_moments_pass(device, problem);
 }
 
 Trial::Trial(Device& device, const Problem& problem)
@@ -114,8 +117,9 @@ void Trial::fill(const Operand& input, int64_t first, int64_t nan_period) {
 }
 
 // All bits set is a NaN in every dtype.
-void Trial::poison_outputs() {
+void Trial::poison_outputs(Role spared) {
   for (const Operand& output : problem_.outputs()) {
+    if (output.role == spared) continue;
     JCC_DRIVER(cuMemsetD8Async, buffers_[output.role], 0xff, problem_.bytes(output.role), stream_);
   }
   JCC_DRIVER(cuMemsetD8Async, buffers_[kWorkspace], 0xff, problem_.workspace, stream_);
@@ -176,13 +180,17 @@ Trial::Values Trial::outputs_of(const Engine& engine) {
 
 Trial::Values Trial::reference() {
   if (problem_.op == Op::kBackward) return outputs_of(*make_separate_backward(device_, problem_));
-  poison_outputs();
+  if (problem_.has(kMoments)) {
+    // Those of the result that the engine has just written, which rounds in its own way.
+    make_moments_pass(device_, problem_)->run(stream_, buffers_);
+  }
+  poison_outputs(kMoments);
   DirectEngine(device_, problem_).run_samples(stream_, buffers_, samples(problem_.outputs()[0]));
   return read_outputs();
 }
 
 double Trial::excess(const Values& found, const Values& expected) const {
-  double allowed = tolerance(problem_), worst = 0;
+  double worst = 0;
   std::vector<Operand> outputs = problem_.outputs();
   for (size_t output = 0; output < found.size(); ++output) {
     // From the inputs' scale, since a short output may be small by chance.
@@ -191,6 +199,9 @@ double Trial::excess(const Values& found, const Values& expected) const {
     double typical = over_pixels ? std::sqrt(DirectEngine::terms(problem_.linear(Op::kWgrad))) : 1;
     double widening = double(problem_.operand(kY).shape.back()) / problem_.operand(kX).shape.back();
     typical *= role == kDx ? std::sqrt(std::max(1.0, widening)) : 1.0 / 3;
+    double allowed = role == kMoments ? kMomentsTolerance : tolerance(problem_);
+    if (role == kMoments)
+      typical = std::sqrt(problem_.values().elements() / outputs[output].elements() + 1);
     for (size_t i = 0; i < found[output].size(); ++i) {
       double want = expected[output][i];
       double ratio = std::abs(found[output][i] - want) / (allowed * (std::abs(want) + typical));
@@ -219,7 +230,8 @@ bool Trial::handles_nan_in(const Engine& engine, const Operand& input, int64_t c
 }
 
 Trial::Verdict Trial::check(const Engine& engine) {
-  if (double times = excess(outputs_of(engine), reference()); !(times <= 1)) {
+  Values found = outputs_of(engine);
+  if (double times = excess(found, reference()); !(times <= 1)) {
     return {"its output disagrees with the reference, by " + std::to_string(times) +
                 " times the tolerance",
             true};

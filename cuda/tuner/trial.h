@@ -41,7 +41,7 @@ class Trial {
   // From element `first` on, with a NaN every `nan_period` elements unless that is 0.
   void fill(const Operand& input, int64_t first = 0, int64_t nan_period = 0);
   bool handles_nan_in(const Engine& engine, const Operand& input, int64_t channel);
-  void poison_outputs();
+  void poison_outputs(Role spared = kRoleCount);
   Lap lap(const Engine& engine, int repeats, double head_start);
   int64_t samples(const Operand& output) const;
   Values read_outputs();

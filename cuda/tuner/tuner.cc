@@ -17,9 +17,9 @@
 namespace jcc {
 namespace {
 
-const std::array kFamilies = {&kStencilFamily,  &kHopperFamily,     &kStreamedFamily,
-                              &kSeparateFamily, &kSplitFamily,      &kStackedFamily,
-                              &kCudnnFamily,    &kCudnnFusedFamily, &kDirectFamily};
+const std::array kFamilies = {
+    &kStencilFamily, &kHopperFamily, &kStreamedFamily, &kSeparateFamily,   &kSplitFamily,
+    &kStackedFamily, &kSummedFamily, &kCudnnFamily,    &kCudnnFusedFamily, &kDirectFamily};
 
 constexpr size_t kFallbacksAtOnce = 4;
 
@@ -28,7 +28,9 @@ std::vector<const Family*> families_of(const Problem& problem) {
   std::vector<const Family*> list;
   for (const std::string& name : problem.families) {
     std::copy_if(kFamilies.begin(), kFamilies.end(), std::back_inserter(list),
-                 [&](const Family* family) { return name == family->name; });
+                 [&](const Family* family) {
+                   return name == family->name && (family->gives_moments || !problem.has(kMoments));
+                 });
   }
   return list;
 }

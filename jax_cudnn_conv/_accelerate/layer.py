@@ -12,6 +12,8 @@ from .._api import general
 from .._api.fusion import Applied, Fusion
 from .._model.dtypes import sum_dtype, widen
 from .._model.geometry import Shape
+from .._model.problem import Junction
+from .._model.steps import Extent
 from . import views
 from .equations import bind, dtype_of, shape_of
 from .sources import Source
@@ -62,6 +64,9 @@ class Layer:
     after: Sequence[FoundStep] = ()
     views: list[JaxprEqn] = field(default_factory=list)  # To apply to the fused result.
     declined: FoundStep | None = None  # The first step that matched, but was not worth taking.
+    moments: Extent | None = None
+    sums: Sequence[Var] = ()  # Those of `moments`.
+    junction: Junction | None = None
 
     @classmethod
     def of(cls, eqn: JaxprEqn, position: int) -> "Layer":
@@ -72,27 +77,40 @@ class Layer:
             params, source, shape_of(lhs), rhs, shape_of(result), result, [position], dtype_of(lhs)
         )
 
+    def __post_init__(self) -> None:
+        self.anchor = self.positions[0]  # The convolution's own.
+
     @property
     def inputs(self) -> list[Any]:
         operands = [step.operand.atom for step in self.after if isinstance(step.operand, Source)]
         return [self.lhs.atom, self.rhs, *operands]
 
-    def run(self, implementation: str | None, lhs: Array, rhs: Array, *operands: Array) -> Array:
-        if (lhs.shape, self.lhs.view) != (self.lhs_shape, views.whole(self.lhs_shape)):
+    @property
+    def outputs(self) -> list[Var]:
+        """A junction defines its input again, so that all later equations read it from there."""
+        return [self.result, *self.sums, *[self.lhs.atom] * bool(self.junction)]
+
+    def run(
+        self, implementation: str | None, lhs: Array, rhs: Array, *operands: Array
+    ) -> list[Array]:
+        is_viewed = (lhs.shape, self.lhs.view) != (self.lhs_shape, views.whole(self.lhs_shape))
+        if is_viewed:
             lhs = views.arrange(lhs, self.lhs.view, self.lhs_shape)
         for view in self.rhs_views:
             rhs = bind(view, rhs)
         if rhs.ndim < lhs.ndim:  # A dense layer's have no window.
             rhs = jnp.expand_dims(rhs, range(rhs.ndim, lhs.ndim))
-        rest = iter(operands)
-        before, after = ([self._applied(s, rest) for s in v] for v in (self.before, self.after))
-        fusion = Fusion(before, after, dtype_of(self.result))
-        result = general.run(
+        given = iter(operands)
+        before, after = ([self._applied(s, given) for s in v] for v in (self.before, self.after))
+        fusion = Fusion(before, after, dtype_of(self.result), self.moments, self.junction)
+        result, *rest = general.run(
             lhs.astype(self.dtype), rhs, self.params, fusion, implementation, self.upsampling
         )
         for view in self.views:
             result = bind(view, result)
-        return result
+        if self.junction and is_viewed:
+            rest[-1] = views.restore(rest[-1], self.lhs.view)
+        return [result, *rest]
 
     def _applied(self, step: FoundStep, operands: Iterator[Array]) -> Applied:
         features = self.params["dimension_numbers"].out_spec[1]

@@ -18,6 +18,7 @@ from .._api.fusion import Applied
 from .._model.dtypes import widen
 from .._model.geometry import Shape
 from .._model.steps import Steps
+from .._primitives.junction import relu_before_junction
 from .._primitives.standalone import through_steps
 from . import views
 from .equations import allowing
@@ -49,17 +50,20 @@ class Sum(NamedTuple):
 class Sums:
     sums: tuple[Sum, ...]
 
-    def __call__(self, data: passes.Data, applied: Sequence[Applied]) -> list[Array]:
-        by_sample = any(
+    @property
+    def by_sample(self) -> bool:
+        return any(
             part.axis == 0 and axis not in one.axes
             for one in self.sums
             for axis, parts in enumerate(one.view)
             for part in parts
         )
-        if applied or not any(one.after_steps for one in self.sums):
-            found = [passes.total(data, applied, by_sample)] * 2
+
+    def __call__(self, data: passes.Data, applied: Sequence[Applied], *known: Array) -> list[Array]:
+        if applied or not (known or any(one.after_steps for one in self.sums)):
+            found = [passes.total(data, applied, self.by_sample)] * 2
         else:
-            found = passes.moments(data, by_sample)
+            found = passes.moments(data, self.by_sample, known)
         left = {data.x.ndim - 1, *[0] * (len(found[0]) > 1)}
 
         def finish(one: Sum) -> Array:
@@ -80,7 +84,7 @@ def widened(x: Array) -> list[Array]:
 def run_pass(
     job: Job, frame: Frame, steps: Sequence[FoundStep], avals: Sequence[Any], *inputs: Array
 ) -> list[Array]:
-    """The inputs are x, x widened, and the steps' operands."""
+    """The inputs are x, x widened, and the steps' operands or x's known moments."""
     return run_as_typed(partial(_pass, job, frame, tuple(map(_nameless, steps))), inputs, avals)
 
 
@@ -96,14 +100,18 @@ def _pass(
 ) -> list[Array]:
     rest = iter(operands)
     applied = [step.applied(rest, frame.shape, wide.dtype, wide=True) for step in steps]
-    return job(passes.Data(frame.arrange(x), frame.arrange(wide)), applied)
+    return job(passes.Data(frame.arrange(x), frame.arrange(wide)), applied, *rest)
 
 
-def add_residual(steps: Steps, aval: Any, *terms: Array) -> list[Array]:
-    return run_as_typed(partial(_added, steps, aval.dtype), terms, [aval])
+def add_residual(steps: Steps, at_junction: bool, aval: Any, *terms: Array) -> list[Array]:
+    return run_as_typed(partial(_added, steps, at_junction, aval.dtype), terms, [aval])
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _added(steps: Steps, dtype: jnp.dtype, first: Array, second: Array) -> list[Array]:
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _added(
+    steps: Steps, at_junction: bool, dtype: jnp.dtype, first: Array, second: Array
+) -> list[Array]:
+    if at_junction:
+        return [relu_before_junction(first + second)]
     z = (first + second)[None]
     return [through_steps(steps, z, z, {}, dtype)[0]]

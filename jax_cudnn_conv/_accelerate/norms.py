@@ -19,6 +19,7 @@ from .dataflow import Dataflow
 from .equations import defer, dtype_of, shape_of
 from .frames import Frames
 from .layer import FoundStep
+from .links import Links
 from .norm_passes import Job, Sum, Sums, Written, add_residual, run_pass, widened
 from .sources import Source, is_widening
 
@@ -29,7 +30,7 @@ _MIN_POSITIONS = 16
 _SQUARE = [FoundStep("square")]
 
 
-def replace_norms(flow: Dataflow, frames: Frames) -> Changes:
+def replace_norms(flow: Dataflow, frames: Frames, links: Links) -> Changes:
     changes: Changes = {}
     if not any(eqn.primitive.name == "reduce_sum" for eqn in flow.eqns):
         return changes
@@ -45,7 +46,7 @@ def replace_norms(flow: Dataflow, frames: Frames) -> Changes:
         while tree.sums and (better := set(tree.better_ends())):
             tree = Branches(flow, root, frame, ends := ends | better)
         if _is_worth_taking(tree):
-            changes |= _replace(tree)
+            changes |= _replace(tree, links)
     return changes
 
 
@@ -65,7 +66,7 @@ def _is_worth_taking(tree: Branches) -> bool:
     return all(len(order) == len(set(order)) for order in orders)
 
 
-def _replace(tree: Branches) -> Changes:
+def _replace(tree: Branches, links: Links) -> Changes:
     flow, root = tree.flow, tree.root
     outside = [value for value in tree.values if tree.is_read_outside(value)]
     results = [value for value in outside if _scales(tree.values[value])]
@@ -73,9 +74,13 @@ def _replace(tree: Branches) -> Changes:
     removed = tree.taken - {at for value in kept for at in tree.values[value].positions}
     changes: Changes = {position: [] for position in removed}
     wide = Var(root.aval.update(dtype=sum_dtype(dtype_of(root)), weak_type=False))
+    has_variance = any("square" in tree.values[value].kinds for value in tree.sums.values())
 
     def put(position: int, steps: Sequence[FoundStep], job: Job, outvars: list[Var]) -> None:
         invars = [root, wide, *(s.operand.atom for s in steps if isinstance(s.operand, Source))]
+        # A variance is not linear, so the layer need no longer be transposable.
+        if isinstance(job, Sums) and not steps and has_variance:
+            invars += links.moments_of(root, tree.frame, "sample" if job.by_sample else "channel")
         flow.add_reader(position, invars)
         run = partial(run_pass, job, tree.frame, steps, [var.aval for var in outvars])
         changes[position] = [defer(flow.eqns[position], run, invars=invars, outvars=outvars)]
@@ -91,7 +96,7 @@ def _replace(tree: Branches) -> Changes:
     changes[first].insert(0, widening)
     flow.claimed.update(removed)
     for value in results:
-        changes |= _after_residual(flow, value)
+        changes |= _after_residual(flow, value, links)
     return changes
 
 
@@ -112,7 +117,7 @@ def _passes(tree: Branches) -> list[tuple[Sequence[FoundStep], list[int]]]:
     return groups
 
 
-def _after_residual(flow: Dataflow, value: Var) -> Changes:
+def _after_residual(flow: Dataflow, value: Var, links: Links) -> Changes:
     """The gradient of a block's sum goes to both its terms, so it is written once, by the pass that
     adds up those of its readers. An activation's derivative joins that pass if it can read the
     output: JAX's read the input, which XLA would have to write too."""
@@ -132,5 +137,6 @@ def _after_residual(flow: Dataflow, value: Var) -> Changes:
             return {}
         positions, result = [position, *found.positions], found.result
     flow.claimed.update(positions)
-    new = defer(eqn, partial(add_residual, steps, result.aval), outvars=[result])
+    at_junction = steps == (Step("relu"),) and links.takes_relu(result)
+    new = defer(eqn, partial(add_residual, steps, at_junction, result.aval), outvars=[result])
     return {at: [] for at in positions} | {positions[-1]: [new]}

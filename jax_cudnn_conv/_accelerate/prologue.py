@@ -35,7 +35,7 @@ def take_float32_weights(flow: Dataflow, layer: Layer) -> None:
 def take_padding(flow: Dataflow, layer: Layer) -> None:
     """Each axis may have a pad of its own, as a map of the globe has."""
     for _ in layer.lhs_shape:
-        padded, positions = _before_views(flow, layer)
+        padded, positions = before_views(flow, layer)
         eqn = _own_maker(flow, layer, padded)
         pad = eqn and (as_zero_pad(flow, eqn) or as_copying_pad(flow, eqn))
         if not (pad and _take_pad(layer, padded.view, pad)):
@@ -124,7 +124,7 @@ def _factors(view: views.View, shape: Shape, spec: Shape) -> list[int] | None:
 
 def take_input_activation(flow: Dataflow, layer: Layer) -> None:
     """Only if its input is written out anyway. Otherwise XLA fuses it with what makes that."""
-    activated, positions = _before_views(flow, layer)
+    activated, positions = before_views(flow, layer)
     found = _own_maker(flow, layer, activated) and activation_before(flow, activated.atom)
     if found and flow.is_in_memory(found.input, found.positions):
         layer.lhs, layer.before = activated._replace(atom=found.input), [found.step]
@@ -140,7 +140,7 @@ def _own_maker(flow: Dataflow, layer: Layer, source: Source) -> JaxprEqn | None:
     return eqn if len(readers) == 1 or readers <= set(layer.positions) else None
 
 
-def _before_views(flow: Dataflow, layer: Layer) -> tuple[Source, list[int]]:
+def before_views(flow: Dataflow, layer: Layer) -> tuple[Source, list[int]]:
     source, positions = layer.lhs, list[int]()
     while (eqn := _own_maker(flow, layer, source)) and is_view(eqn):
         if not (earlier := source.before(eqn, layer.lhs_shape)):

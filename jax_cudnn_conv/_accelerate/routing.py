@@ -35,6 +35,7 @@ from .frames import frames_of
 from .inlining import Span, can_open, close_jits, open_jits
 from .integers import IN_LAX, has_integer_engines
 from .layer import Layer
+from .links import Links
 from .norms import replace_norms
 from .notes import noted
 from .objects import with_params, with_routed_methods
@@ -58,6 +59,7 @@ def substitute(implementation: str | None, jaxpr: Any, tangents: int = 0) -> Any
     flow = Dataflow(eqns, jaxpr.outvars, jaxpr.invars[len(jaxpr.invars) - tangents :])
     frames = {} if implementation == "xla" else frames_of(flow)
     changes: dict[int, list[JaxprEqn]] = {}
+    layers: list[Layer] = []
     for position, eqn in enumerate(eqns):
         layer = None
         if eqn.primitive is not conv_general_dilated_p:
@@ -71,8 +73,14 @@ def substitute(implementation: str | None, jaxpr: Any, tangents: int = 0) -> Any
                 f'implementation="cudnn" cannot run this: {reason}. Pass None to run it in lax.'
             )
         if layer:
-            changes |= _replace_layer(flow, eqn, layer, implementation)
-    changes |= replace_norms(flow, frames) | replace_pools(flow, frames)
+            layers.append(layer)
+            flow.claimed.update(layer.positions)
+            # Its inputs may lie behind equations that stay free, which no later layer may swallow.
+            flow.add_reader(max(layer.positions), layer.inputs)
+    links = Links(flow, layers if implementation is None else ())
+    changes |= replace_norms(flow, frames, links) | replace_pools(flow, frames)
+    for layer in layers:
+        changes |= _replace_layer(flow, layer, implementation)
     return jaxpr.replace(eqns=close_jits(spans, changes, jaxpr.outvars))
 
 
@@ -107,20 +115,16 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
 
 
 def _replace_layer(
-    flow: Dataflow, eqn: JaxprEqn, layer: Layer, implementation: str | None
+    flow: Dataflow, layer: Layer, implementation: str | None
 ) -> dict[int, list[JaxprEqn]]:
-    last = max(layer.positions)
-    flow.claimed.update(layer.positions)
-    # Its inputs may lie behind equations that stay free, and no later layer may swallow them.
-    flow.add_reader(last, layer.inputs)
     run = noted(partial(_run_layer, layer, implementation), flow, layer)
-    new = defer(eqn, run, invars=layer.inputs, outvars=[layer.result])
-    return {position: [] for position in layer.positions} | {last: [new]}
+    new = defer(flow.eqns[layer.anchor], run, invars=layer.inputs, outvars=layer.outputs)
+    return {position: [] for position in layer.positions} | {max(layer.positions): [new]}
 
 
 def _run_layer(layer: Layer, implementation: str | None, *inputs: Array) -> list[Array]:
     with allowing(layer.dtype):
-        return [layer.run(implementation, *inputs)]
+        return layer.run(implementation, *inputs)
 
 
 def _run_nested(eqn: JaxprEqn, implementation: str | None, *operands: Any) -> Sequence[Array]:

@@ -76,7 +76,7 @@ def run_block(
         x = upsampling.repeated(x, layouts[0], repeats)
     fused = _fusable(after, result_dtype)
     fusion = Fusion(prologue, fused, result_dtype)
-    y = run_fused(problem, layouts, check_out_sharding(out_sharding), x, w, fusion)
+    (y,) = run_fused(problem, layouts, check_out_sharding(out_sharding), x, w, fusion)
     for function in after[len(fused) :]:
         y = function(y)
     return y

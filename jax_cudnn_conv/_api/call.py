@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,10 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from .._lowering.slicing import MAX_BYTES
 from .._model.geometry import Shape
 from .._model.problem import Problem
-from .._model.steps import Step, operand_name
+from .._model.steps import Extent, Step, operand_name
+from .._primitives.junction import passing_on
 from .._primitives.layer import layer
+from .._primitives.moments import convolve_with_moments
 from .._primitives.written import with_gradient_written
 from .sharding import OutSharding, Spec, explicit_mesh, following, on_mesh, pin, spec_of
 
@@ -78,6 +81,7 @@ class Call:
     problem: Problem
     layouts: tuple[Layout, Layout, Layout]  # Of the two operands and the result.
     out_sharding: OutSharding = None
+    moments: Extent | None = None
 
     def __post_init__(self) -> None:
         problem, g = self.problem, self.problem.geometry
@@ -101,8 +105,12 @@ class Call:
 
 # Under jit, an eager call is one dispatch and a repeated layer is traced once.
 @partial(jax.jit, static_argnums=0)
-def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]) -> Array:
-    """`operands` are those of the epilogue's steps, each with the result's axes."""
+def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]) -> list[Array]:
+    """The result, its two moments if they are wanted, and `a` if there is a junction. Those need a
+    mesh without Explicit axes.
+
+    `operands` are those of the epilogue's steps, each with the result's axes.
+    """
     problem, g = call.problem, call.problem.geometry
     last = call.layouts[2]
 
@@ -112,7 +120,7 @@ def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]
         sizes = (*ordered.shape[: len(shape) - 2], ordered.shape[-1])
         return jnp.broadcast_to(ordered.reshape(sizes), shape[1:]).reshape(shape)
 
-    def run(a: Array, b: Array, *operands: Array | None) -> Array:
+    def run(a: Array, b: Array, *operands: Array | None) -> Any:
         inputs = {}
         for i, (name, role, array) in enumerate(zip("aw", problem.operands, (a, b))):
             if role == "w" and array.size >= _MANY_WEIGHTS and not problem.lax_reason:
@@ -123,15 +131,28 @@ def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]
         for i, (step, operand) in enumerate(zip(problem.epilogue, operands)):
             if operand is not None:
                 inputs[operand_name(i)] = enter(step, operand)
-        result = pin(layer(problem, inputs), mesh, (None, *specs[2]))
-        return last.leave(result.reshape(result.shape[1:]), g.groups)
+        result, *rest = _results(call, inputs)
+        if problem.junction:
+            rest[-1] = call.layouts[0].leave(rest[-1].reshape(rest[-1].shape[1:]), g.groups)
+        result = pin(result, mesh, (None, *specs[2]))
+        result = last.leave(result.reshape(result.shape[1:]), g.groups)
+        return [result, *rest] if rest else result
 
     mesh = explicit_mesh((a, b, *operands), call.out_sharding)
     specs = _specs(call, mesh, a, b)
     out_sharding = call.out_sharding
     if out_sharding is None:
         out_sharding = PartitionSpec(*last.leave_spec(specs[2], g.groups))
-    return on_mesh(run, (a, b, *operands), last.shape(problem.result_shape[1:]), (), out_sharding)
+    shape = last.shape(problem.result_shape[1:])
+    return jax.tree.leaves(on_mesh(run, (a, b, *operands), shape, (), out_sharding))
+
+
+def _results(call: Call, inputs: dict[str, Array]) -> list[Array]:
+    if call.problem.junction:
+        return passing_on(call.problem, call.moments, inputs)
+    if call.moments:
+        return convolve_with_moments(call.problem, inputs, call.moments)
+    return [layer(call.problem, inputs)]
 
 
 def _specs(call: Call, mesh: AbstractMesh | None, a: Array, b: Array) -> list[Spec]:

@@ -10,7 +10,7 @@ from jax import Array
 
 from .._model.dtypes import is_quantised, sum_dtype, widen
 from .._model.geometry import Shape
-from .._model.problem import Problem
+from .._model.problem import Junction, Problem
 from .._model.steps import Extent, Step
 from .call import Call, Layout, convolution
 from .sharding import OutSharding
@@ -36,6 +36,8 @@ class Fusion(NamedTuple):
     before: Sequence[Applied] = ()  # Without operands.
     after: Sequence[Applied] = ()  # At most MAX_STEPS, as is `before`.
     dtype: jnp.dtype | None = None  # Of the result, if not the data's.
+    moments: Extent | None = None  # The steps then only add, and the result has the data's dtype.
+    junction: Junction | None = None
 
 
 def run_fused(
@@ -45,12 +47,13 @@ def run_fused(
     a: Array,
     b: Array,
     fusion: Fusion,
-) -> Array:
-    """Operands are rounded to `bare.dtype`. Float32 weights of 16-bit data get a float32 dw."""
+) -> list[Array]:
+    """The results of `convolution`. Operands are rounded to `bare.dtype`. Float32 weights of 16-bit
+    data get a float32 dw."""
     wanted = fusion.dtype or bare.dtype
     if is_quantised(bare.dtype, wanted):
         call = Call(bare.storing(bare.result, wanted), layouts, out_sharding)
-        return reduce(lambda y, step: step(y), fusion.after, convolution(call, a, b, ()))
+        return [reduce(lambda y, step: step(y), fusion.after, convolution(call, a, b, ())[0])]
     result = jnp.dtype(jnp.promote_types(bare.dtype, wanted))
     problem = bare if result == sum_dtype(bare.dtype) else bare.but(dtype=result)
     problem = problem.storing(problem.result, result)
@@ -59,12 +62,14 @@ def run_fused(
     problem = problem.but(
         prologue=tuple(Step(one.kind, one.constant) for one in fusion.before),
         prologue_of=problem.operands[0],
+        junction=fusion.junction,
         epilogue=tuple(_step(one, layouts[2], problem.dtype) for one in fusion.after),
     )
     if _loses_to_lax(problem, layouts[0]):
         problem = problem.but(implementation="xla", declined=_CHANNEL_FIRST_FLOAT64)
     operands = [one.operand for one in fusion.after]
-    return convolution(Call(problem, layouts, out_sharding), a, b, operands).astype(wanted)
+    y, *rest = convolution(Call(problem, layouts, out_sharding, fusion.moments), a, b, operands)
+    return [y.astype(wanted), *rest]
 
 
 def _loses_to_lax(problem: Problem, data: Layout) -> bool:

@@ -72,7 +72,7 @@ def conv_general_dilated(
     if reason_for_lax(types[0], types[1], params):
         return in_lax(lhs, rhs, out_sharding=out_sharding)
     lhs, rhs = check.array("lhs", lhs), check.array("rhs", rhs)
-    return run(lhs, rhs, {**params, "out_sharding": check_out_sharding(out_sharding)})
+    return run(lhs, rhs, {**params, "out_sharding": check_out_sharding(out_sharding)})[0]
 
 
 def reason_for_lax(lhs: Any, rhs: Any, params: Params) -> str | None:
@@ -102,9 +102,10 @@ def run(
     fusion: Fusion = _NOTHING,
     implementation: str | None = None,
     repeats: Shape = (),
-) -> Array:
-    """A weight gradient takes no steps. `rhs` may be the float32 original of 16-bit weights.
+) -> list[Array]:
+    """The results of `run_fused`. A weight gradient takes no steps.
 
+    `rhs` may be the float32 original of 16-bit weights.
     `repeats` says how often each pixel of `lhs` is repeated first, on each spatial axis.
     """
     dtype = jnp.dtype(lhs.dtype)
@@ -115,7 +116,7 @@ def run(
 
     def call(
         op: Op, g: Geometry, layouts: tuple[Layout, Layout, Layout], a: Array, b: Array
-    ) -> Array:
+    ) -> list[Array]:
         problem = Problem(op, g, dtype, precision, implementation, current_options())
         if implementation is None and "declined" in params:
             problem = problem.but(implementation="xla", declined=params["declined"])
@@ -133,7 +134,7 @@ def run(
         return call("dgrad", g, layouts, lhs, rhs)
     if is_weight_gradient(lhs, rhs, params):
         if params["feature_group_count"] > 1:
-            return _per_example(lhs, rhs, params, implementation)
+            return [_per_example(lhs, rhs, params, implementation)]
         return call(*_as_wgrad(lhs, rhs, params))
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     groups = params["feature_group_count"]
@@ -220,7 +221,7 @@ def _per_example(lhs: Array, rhs: Array, params: Params, implementation: str | N
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     count = params["feature_group_count"]
     single = {**params, "feature_group_count": 1, "out_sharding": None}
-    stacked = jax.vmap(partial(run, params=single, implementation=implementation))(
+    (stacked,) = jax.vmap(partial(run, params=single, implementation=implementation))(
         _split(lhs, lhs_spec[1], count), _split(rhs, rhs_spec[0], count)
     )
     result = _merge(stacked, out_spec[1])

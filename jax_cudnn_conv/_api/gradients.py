@@ -150,4 +150,4 @@ def _run(
     settings = check.precision(precision), check.implementation(implementation), current_options()
     fusion = Fusion(dtype=check.result_dtype(preferred_element_type, data, data))
     problem = Problem(op, geometry, data, *settings)
-    return run_fused(problem, layouts, check_out_sharding(out_sharding), a, b, fusion)
+    return run_fused(problem, layouts, check_out_sharding(out_sharding), a, b, fusion)[0]

@@ -11,6 +11,7 @@ from .._model.dtypes import sum_dtype
 from .._model.kinds import AFFINE
 from .._model.steps import Extent, Step, Steps, operand_name
 from .._primitives import standalone
+from .._primitives.moments import known_moments
 from .fusion import Applied
 
 
@@ -94,7 +95,9 @@ def total(data: Data, applied: Sequence[Applied], by_sample: bool) -> Array:
     return found.reshape(-1, data.x.shape[-1])
 
 
-def moments(data: Data, by_sample: bool) -> list[Array]:
-    """The totals of x and of x * x."""
-    found = standalone.moments(data.x[None], data.wide[None], "sample" if by_sample else "channel")
+def moments(data: Data, by_sample: bool, known: Sequence[Array] = ()) -> list[Array]:
+    """The totals of x and of x * x, which are `known` if x's convolution has summed them."""
+    x, wide = data.x[None], data.wide[None]
+    extent: Extent = "sample" if by_sample else "channel"
+    found = known_moments(x, wide, known, extent) if known else standalone.moments(x, wide, extent)
     return [one.reshape(-1, data.x.shape[-1]) for one in found]

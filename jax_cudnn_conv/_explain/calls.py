@@ -8,6 +8,7 @@ from .._model.steps import Step, Steps, operand_name
 from .._runtime import native
 from .row import Row
 
+MOMENTS = ("sum", "sum_of_squares")
 _OWN_FAMILIES = ("stencil", "hopper", "cudnn")  # The others run these, or are a last resort.
 
 
@@ -48,7 +49,9 @@ def _row(p: dict[str, Any], engine: str, workspace: int, time: float | None, run
         wanted = [role.replace("gradient", "operand") for role, _ in p["outputs"]]
         epilogue = differentiated(epilogue, wanted)
     implementation = "cudnn" if engine.startswith("cudnn") else "kernel"
-    fused = labels(prologue, epilogue)
+    fused = labels(prologue, epilogue) + MOMENTS * ("moments" in p)
+    if any(role == "carried" for role, _ in p["inputs"]):
+        fused += ("residual", *["input_relu"] * p.get("rectifies", False))
     return Row(
         p["op"], shapes, p["dtype"], implementation, engine, fused, workspace, time, runs=runs
     )

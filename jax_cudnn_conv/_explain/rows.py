@@ -24,7 +24,7 @@ from .._primitives.pullback import pullback_p
 from .._primitives.sharded import LEFT_TO_XLA, Forms, key_of
 from .._primitives.standalone import totals_p
 from . import floors
-from .calls import differentiated, labels
+from .calls import MOMENTS, differentiated, labels
 from .cards import Card
 from .names import Place
 from .row import Row
@@ -123,7 +123,7 @@ def _with_steps_left_out(row: Row, problem: Problem) -> Row:
 def _as_statistics(row: Row, eqn: JaxprEqn) -> Row:
     """They run in the kernel of "bias_grad", with made-up steps that would mean nothing here."""
     steps = labels((), eqn.params["steps"])
-    sums = ("sum", "sum_of_squares") if steps == ("square",) else (*steps, "sum")
+    sums = MOMENTS if steps == ("square",) else (*steps, "sum")
     return replace(row, operation="statistics", fused=sums, stopped=_AFTER_STATISTICS)
 
 

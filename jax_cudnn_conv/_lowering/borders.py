@@ -15,6 +15,7 @@ from jax import Array, lax
 from .._model.dtypes import widen
 from .._model.geometry import ZEROS, Axis, Role, ceil_div
 from .._model.problem import Problem
+from .._model.steps import Step
 from .lax_steps import Operands
 from .rewrites import Convolve, Restatement, run_restated
 from .rewrites.padding import write_out_borders
@@ -90,16 +91,23 @@ def zero_padded(problem: Problem) -> Problem:
     return problem.with_wide_dw().but(geometry=problem.geometry.zero_padded())
 
 
+def shortened_operands(ends: Ends, problem: Problem, operands: Operands) -> Operands:
+    """A gradient's borders are added to it, so what its steps add must not come again."""
+
+    def shortened(step: Step, operand: Array | None) -> Array | None:
+        if operand is None or step.extent != "full":
+            return operand
+        short = ends.cut(problem.result, operand)
+        return jnp.zeros_like(short) if step.adds and problem.op != "fprop" else short
+
+    return list(map(shortened, problem.epilogue, operands))
+
+
 def convolve_bordered(
     problem: Problem, a: Array, b: Array, operands: Operands, convolve: Convolve
 ) -> list[Array]:
     def shorten(ends: Ends) -> tuple[Array, Array, Operands]:
-        own = [
-            ends.cut(problem.result, operand)
-            if operand is not None and step.extent == "full"
-            else operand
-            for step, operand in zip(problem.epilogue, operands)
-        ]
+        own = shortened_operands(ends, problem, operands)
         return ends.cut(problem.operands[0], a), ends.cut(problem.operands[1], b), own
 
     results: Sequence[Array] = convolve(zero_padded(problem), a, b, operands)

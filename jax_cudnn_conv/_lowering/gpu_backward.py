@@ -47,8 +47,8 @@ def one_pass_backward(
         agreed = restatement and for_wgrad and restatement.geometry == for_wgrad.geometry
         if not (restatement and agreed and (map_bias := restatement.bias_of(problem.result))):
             return None
-        if problem.prologue and not is_view(restatement.x, g.shape("x")):
-            return None  # XLA makes the prologue part of the copy.
+        if (problem.prologue or problem.junction) and not is_view(restatement.x, g.shape("x")):
+            return None  # XLA makes those steps part of the copy.
         maps = {name: getattr(restatement, role) for name, role in _sides(problem).items()}
         maps[BIAS] = map_bias
         inner = problem.with_wide_dw() if restatement.repeats_weights else problem
@@ -96,7 +96,8 @@ def _bordered(
     run, (dx, dw, *dbias) = partial(convolve, devices=devices), gradients
 
     def for_dx(ends: borders.Ends) -> tuple[Array, Array, Operands]:
-        return dz(ends), named["w"], [ends.cut("x", named["a"]) for _ in problem.prologue]
+        back = problem.input_gradient(), lax_steps.operands_back(problem, named)
+        return dz(ends), named["w"], borders.shortened_operands(ends, *back)
 
     dx = borders.with_borders(problem.input_gradient(), dx, for_dx, run)
     dw = borders.with_borders(
@@ -106,7 +107,8 @@ def _bordered(
 
 
 def _sides(problem: Problem) -> dict[str, Role]:
-    return {"dy": problem.result, "saved": problem.result, "a": problem.operands[0], "w": "w"}
+    a, result = problem.operands[0], problem.result
+    return {"dy": result, "saved": result, "a": a, "w": "w", "carried": a}
 
 
 def _bias_shape(problem: Problem) -> Shape:
@@ -117,7 +119,7 @@ def _call_backward(
     problem: Problem, slicing: Slicing, named: dict[str, Array], bias_dtype: jnp.dtype | None
 ) -> list[Array]:
     sides, one_slice = _sides(problem), problem.but(geometry=slicing.geometry)
-    roles = {"dy": "y", "saved": "saved", "a": "x", "w": "w"}
+    roles = {"dy": "y", "saved": "saved", "a": "x", "w": "w", "carried": "carried"}
     inputs = {roles[name]: slicing.cut(sides[name], named[name]) for name in roles if name in named}
     if BIAS in named:
         inputs[BIAS] = slicing.repeat(named[BIAS])
@@ -130,6 +132,7 @@ def _call_backward(
     description = describe(slicing, "backward") | {
         "prologue": describe_steps(problem.prologue),
         "epilogue": describe_steps(problem.epilogue),
+        "rectifies": problem.junction == "relu",
         "transposed": problem.op == "dgrad",
         "saved_at": problem.saved_at,
         "workspace": workspace.for_backward(one_slice),

@@ -6,8 +6,9 @@ from typing import Any
 
 from jax import Array, ShapeDtypeStruct, lax
 
+from .._model.dtypes import sum_dtype
 from .._model.problem import Problem
-from .._model.steps import Step, operand_name
+from .._model.steps import Extent, Step, operand_name
 from . import lax_steps, workspace
 from .borders import convolve_bordered, corrects_borders
 from .custom_call import custom_call, describe_steps
@@ -16,7 +17,7 @@ from .halving import convolve_halves
 from .lax_steps import Operands
 from .rewrites import REWRITES, Convolve, Rewrite, run_restated, run_until
 from .rewrites.per_example import matrix_products, uses_matrix_products
-from .route import fuses_input_steps, route, runs_each_copy, writes_wide_result
+from .route import fuses_input_steps, fuses_steps_back, route, runs_each_copy, writes_wide_result
 from .slicing import Slicing, slice_up
 
 
@@ -47,7 +48,7 @@ def convolve(
     as_stated = partial(convolve, devices=devices, rewrites=())
     if not (fuses_input_steps(problem) and all(step.row.keeps_zero for step in problem.prologue)):
         problem, a, b = lax_steps.apply_prologue(problem, a, b)
-    if any(step.pulls_back for step in problem.epilogue) and not fuses_input_steps(problem):
+    if any(step.pulls_back for step in problem.epilogue) and not fuses_steps_back(problem):
         return run_until(0, problem, a, b, operands, as_stated)
     if problem.wide and not writes_wide_result(problem):
         return _in_tf32(problem, a, b, operands, as_stated)
@@ -56,7 +57,7 @@ def convolve(
         return convolve_halves(problem, a, b, operands, partial(convolve, devices=devices))
     if problem.op == "wgrad" and slicing.needs_wide_parts(devices):
         return [as_stated(problem.with_wide_dw(), a, b, operands)[0].astype(problem.result_dtype)]
-    return _call(slicing, a, b, operands)
+    return call(slicing, a, b, operands)
 
 
 def _in_tf32(
@@ -68,8 +69,11 @@ def _in_tf32(
     return run(widened, a.astype(dtype), b.astype(dtype), operands)
 
 
-def _call(slicing: Slicing, a: Array, b: Array, operands: Operands) -> list[Array]:
-    problem = slicing.problem
+def call(
+    slicing: Slicing, a: Array, b: Array, operands: Operands, moments: Extent | None = None
+) -> list[Array]:
+    """The result, and then the saved value or the two sums of `moments`."""
+    problem, one_slice = slicing.problem, slicing.problem.but(geometry=slicing.geometry)
     inputs: dict[str, Array] = {r: slicing.cut(r, x) for r, x in zip(problem.operands, (a, b))}
     for i, (step, operand) in enumerate(zip(problem.epilogue, operands)):
         if operand is not None:
@@ -83,11 +87,18 @@ def _call(slicing: Slicing, a: Array, b: Array, operands: Operands) -> list[Arra
         "prologue_of": problem.prologue_of if problem.prologue else None,
         "epilogue": describe_steps(problem.epilogue),
         "saved_at": problem.saved_at if problem.keeps else None,
-        "workspace": workspace.for_convolution(problem.but(geometry=slicing.geometry)),
+        "moments": moments,
+        "workspace": workspace.for_convolution(one_slice, moments),
     }
     outputs = dict.fromkeys([problem.result, "saved"][: 1 + problem.keeps], result)
-    results = custom_call(description, inputs, outputs)
-    return [slicing.join(problem.result, slices) for slices in results.values()]
+    if not moments:
+        results = custom_call(description, inputs, outputs)
+        return [slicing.join(problem.result, slices) for slices in results.values()]
+    shape = Step("add", extent=moments).operand_shape(one_slice.result_shape)
+    outputs["moments"] = ShapeDtypeStruct((2, *shape[1:]), sum_dtype(problem.dtype))
+    y, parts = custom_call(description, inputs, outputs).values()
+    sums = parts.sum(0) if moments == "channel" else parts.swapaxes(0, 1).reshape(2, -1, shape[-1])
+    return [slicing.join(problem.result, y), *sums[:, None]]
 
 
 def _as_read(step: Step, operand: Array, problem: Problem) -> Array:

@@ -46,6 +46,14 @@ def apply_prologue(problem: Problem, a: Array, b: Array) -> tuple[Problem, Array
     return problem.but(prologue=()), a, b
 
 
+def operands_back(problem: Problem, named: Mapping[str, Array]) -> list[Array]:
+    """Those of `problem.input_gradient()`. "carried" is the other readers' gradient."""
+    operands = values(problem.prologue[:-1], named["a"]) if problem.prologue else []
+    if problem.junction:
+        operands += [named[name] for name in ("carried", "a")[: 1 + (problem.junction == "relu")]]
+    return [operand.astype(problem.dtype) for operand in operands]
+
+
 def finish_epilogue(
     problem: Problem, done: int, results: Sequence[Array], operands: Operands
 ) -> list[Array]:

@@ -22,6 +22,7 @@ _MAX_RECOMPUTED_TAPS = 8
 
 _SLAB = 32  # hopper.cu takes channels this many at a time.
 _NARROW = 64
+_ALIGNED = 8  # Its channels are a multiple of this.
 _MAX_HOPPER_TAPS = 27
 _MAX_WIDE_TAPS = 64  # For a float32 dw of each copy, which cuDNN is slow at.
 _MAX_HOPPER_STRIDE = 2
@@ -35,7 +36,7 @@ _LONE_COPY_BYTES = 2**22
 _LONE_COPY_PRODUCTS = 2**29
 _THIN_GROUP = 8
 
-_COMPOSED = ("separate", "split", "stacked")
+_COMPOSED = ("separate", "split", "stacked", "summed")
 _CUDNN = ("cudnn", "cudnn_fused")  # A bare plan first: it is never far from the best.
 BIAS = operand_name(0)  # The one operand that a one-pass backward takes.
 
@@ -159,6 +160,43 @@ def fuses_input_steps(problem: Problem) -> bool:
     for_cudnn = problem.options.engine(problem.op).startswith("cudnn")
     # The engines that run the prologue apart need room for its result.
     return route(problem).ours and not for_cudnn and problem.options.workspace_limit is None
+
+
+def _may_stream(problem: Problem) -> bool:
+    """Whether streamed.cu is likely to compete for a layer that is stated for cuDNN."""
+    g = problem.geometry
+    steered = problem.options.engines or problem.options.workspace_limit is not None
+    return (
+        "streamed" in route(problem).families
+        and problem.tensor_cores
+        and not steered
+        and g.groups == g.copies == 1
+        and min(g.channels, g.features) >= _NARROW
+        and g.channels % _ALIGNED == g.features % _ALIGNED == 0
+        and problem.has_large_result
+    )
+
+
+def fuses_steps_back(problem: Problem) -> bool:
+    """Whether a dgrad's call takes derivatives as its steps. Beside an add, they save a pass even
+    in a wide layer."""
+    joins = any(step.adds for step in problem.epilogue)
+    return fuses_input_steps(problem) or (joins and _may_stream(problem))
+
+
+def fuses_junction(problem: Problem) -> bool:
+    """stencil.cu's one-pass backward has no junction, and saves more than a junction would."""
+    dgrad = problem.input_gradient()
+    usable = not (problem.lax_reason or problem.geometry.empty or route(dgrad).stencil)
+    return usable and fuses_steps_back(dgrad)
+
+
+def sums_as_it_writes(problem: Problem) -> bool:
+    """Whether a kernel may sum the moments of its result."""
+    g = problem.geometry
+    resident = route(problem).hopper and fuses_input_steps(problem) and not problem.options.engines
+    aligned = g.channels % _ALIGNED == g.features % _ALIGNED == 0
+    return g.groups == g.copies == 1 and ((resident and aligned) or _may_stream(problem))
 
 
 def writes_wide_result(problem: Problem) -> bool:

@@ -1,10 +1,10 @@
 """How much scratch memory a call asks XLA for. Engines that need more are left out."""
 
-from math import lcm
+from math import lcm, prod
 
 from .._model.geometry import Role, ceil_div
 from .._model.problem import Problem
-from .._model.steps import only_adds
+from .._model.steps import Extent, only_adds
 from .route import route
 
 _MIB = 2**20
@@ -46,7 +46,7 @@ def _copies_for_tf32(problem: Problem, operands: int) -> bool:
     return tf32 and (problem.architecture.tf32_copies or on_hopper_too)
 
 
-def for_convolution(problem: Problem) -> int:
+def for_convolution(problem: Problem, moments: Extent | None = None) -> int:
     operands = _bytes(problem, "x") + _bytes(problem, "w") + _bytes(problem, "y")
     float32_dw = 4 * problem.geometry.size("w")
     usual = problem.architecture.workspace_mib * _MIB
@@ -68,6 +68,11 @@ def for_convolution(problem: Problem) -> int:
         wanted += operands
     if problem.prologue:
         wanted += _room_for(problem, problem.prologue_of)  # In case it is faster apart.
+    if moments:
+        _, batch, *spatial, features = problem.result_shape
+        matrices = batch if moments == "sample" else 1
+        rows = batch // matrices * prod(spatial)
+        wanted = max(wanted, 2 * for_sums(matrices, rows, features, problem.dtype.itemsize))
     limit = problem.options.workspace_limit
     return wanted if limit is None else min(wanted, limit)
 

@@ -10,11 +10,15 @@ from .architectures import PORTABLE, Architecture
 from .dtypes import GPU_DTYPES, sum_dtype
 from .geometry import Geometry, Role, Shape
 from .options import Options
-from .steps import Steps
+from .steps import Step, Steps
 
 Op = Literal["fprop", "dgrad", "wgrad"]
+# The input's gradient is added to that of its other readers. With "relu" the input is a relu's
+# result, and the sum goes through that relu's derivative too.
+Junction = Literal["add", "relu"]
 
 LARGE_PIXELS = 2**15
+LARGE_RESULT = 2**22  # A tile of streamed.cu for each multiprocessor.
 # The depthwise layers for which stencil.cu has a kernel in every pass, and so needs no cuDNN.
 _MAX_LONE_MULTIPLIER = 2
 _MAX_LONE_WINDOW = 31
@@ -41,6 +45,7 @@ class Problem:
     prologue_of: Role = "x"
     epilogue: Steps = ()
     saved_at: int | None = None  # Which of the epilogue's values the derivatives are given.
+    junction: Junction | None = None  # Only the derivatives have one.
     declined: str | None = None  # Why `implementation` was made "xla", if the user did not.
     architecture: Architecture = PORTABLE  # Lowering puts the device's here.
 
@@ -85,6 +90,10 @@ class Problem:
         """Whether it fills a GPU. If not, launches count for more than efficient tiles."""
         g = self.geometry
         return max(g.size("x") // g.channels, g.size("y") // g.features) >= LARGE_PIXELS
+
+    @property
+    def has_large_result(self) -> bool:
+        return self.geometry.size(self.result) >= LARGE_RESULT
 
     @property
     def lax_reason(self) -> str | None:
@@ -137,13 +146,16 @@ class Problem:
     def making(self, result: Role) -> Self:
         """The bare convolution of this geometry whose result is `result`."""
         op = next(op for op, roles in _ROLES.items() if roles[2] == result)
-        return self.until(0).but(op=op, prologue=(), prologue_of="x")
+        return self.until(0).but(op=op, prologue=(), prologue_of="x", junction=None)
 
     def input_gradient(self) -> Self:
-        """The convolution that gives the input's gradient from dz, through the prologue. Each of
-        its steps takes the input of the prologue's step as its operand."""
-        back = (replace(s, extent="full", dtype=self.dtype, pulls_back=True) for s in self.prologue)
-        return self.making(self.operands[0]).but(epilogue=tuple(back))
+        """The convolution that gives the input's gradient from dz, through the prologue and the
+        junction. `lax_steps.operands_back` has its operands."""
+        steps = [replace(step, pulls_back=True) for step in self.prologue]
+        if self.junction:
+            steps += [Step("add"), *[Step("relu", pulls_back=True)] * (self.junction == "relu")]
+        full = tuple(replace(step, extent="full", dtype=self.dtype) for step in steps)
+        return self.making(self.operands[0]).but(epilogue=full)
 
     def weight_gradient(self) -> Self:
         side = self.operands[0] if self.prologue else "x"

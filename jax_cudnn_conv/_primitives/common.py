@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -135,15 +135,20 @@ def jvp_through(
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def define_batching(primitive: Primitive, rule: Callable[..., Sequence[Array]]) -> None:
-    """`rule(size, operands, axes, **params)` gives results that are mapped along axis 0."""
+class Unmapped(NamedTuple):
+    value: Array
+
+
+def define_batching(primitive: Primitive, rule: Callable[..., Sequence[Array | Unmapped]]) -> None:
+    """`rule(size, operands, axes, **params)` gives results that are mapped along axis 0, unless
+    they are `Unmapped`."""
 
     def batch(axis_data: Any, operands: Sequence[Array], axes: Axes, **params: Any) -> Any:
         if all(axis is None for axis in axes):
             results = primitive.bind(*operands, **params)
             return results, [None] * len(results)
         results = rule(axis_data.size, operands, axes, **params)
-        return results, [0] * len(results)
+        return jax.tree.leaves(results), [None if isinstance(y, Unmapped) else 0 for y in results]
 
     batching.fancy_primitive_batchers[primitive] = keeping_64_bits(batch)
 

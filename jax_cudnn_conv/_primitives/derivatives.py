@@ -2,7 +2,7 @@
 
 Being primitives, they come through `linear_transpose` whole, so the backward pass can still become
 one kernel after it. Their other rules come from parts.py. Operands are named by the parameter
-`names`.
+`names`. With a junction, the tangent of `a` is a second result, whose cotangent is "carried".
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from .._lowering import gpu_backward
-from .._lowering.route import BIAS, one_pass_takes
+from .._lowering.route import BIAS, fuses_junction, one_pass_takes
 from .._model.kinds import AFFINE
 from .._model.problem import Problem
 from .._model.steps import Derivative, operand_name
@@ -27,9 +27,9 @@ from .convolution import conv_p, convolve, input_names, make
 from .parts import Named, residuals
 
 
-def convolve_saveably(problem: Problem, named: Named) -> list[Array]:
-    """The forward pass under differentiation, named for `jax.checkpoint`'s policies."""
-    return [checkpoint_name(result, "jax_cudnn_conv") for result in convolve(problem, named)]
+def saveable(results: Sequence[Array]) -> list[Array]:
+    """Names those of the forward pass under differentiation, for `jax.checkpoint`'s policies."""
+    return [checkpoint_name(result, "jax_cudnn_conv") for result in results]
 
 
 def backward(problem: Problem, wanted: Names, dy: Array, kept: Named) -> dict[str, Array]:
@@ -39,10 +39,12 @@ def backward(problem: Problem, wanted: Names, dy: Array, kept: Named) -> dict[st
     return dict(zip(wanted, common.checkable(gradients)))
 
 
-def _tangent(problem: Problem, dots: Named, known: Mapping[str, Any]) -> Array:
+def tangents_of(problem: Problem, dots: Named, known: Mapping[str, Any]) -> list[Array]:
+    """Of the result and, if the problem has a junction and `a` moves, of the `a` passed on."""
+    problem = problem if "a" in dots else problem.but(junction=None)
     kept = residuals(problem, dots, known)
     names = (*(name + DOT for name in dots), *kept)
-    return tangent_p.bind(*dots.values(), *kept.values(), problem=problem, names=names)[0]
+    return tangent_p.bind(*dots.values(), *kept.values(), problem=problem, names=names)
 
 
 def _backward_in_parts(
@@ -58,11 +60,18 @@ def _backward_on_gpu(
     *operands: Array, problem: Problem, names: Names, wanted: Names, devices: int
 ) -> list[Array]:
     named = dict(zip(names, operands))
-    if not (gradients := _in_one_pass(problem, wanted, named, devices)):
+    if problem.junction and not fuses_junction(problem):
+        alone = problem.but(junction=None)
+        found = _backward_on_gpu(
+            *operands, problem=alone, names=names, wanted=wanted, devices=devices
+        )
+        gradients = dict(zip(wanted, found))
+        gradients["a"] = parts.joined(problem, gradients["a"], named)
+    elif not (gradients := _in_one_pass(problem, wanted, named, devices)):
         gradients = parts.through_epilogue(problem, wanted, named)
         dz: Any = gradients.get("z")
         if problem.epilogue and {"a", "w"} <= set(wanted):
-            rest = {"dy": dz, "a": named["a"], "w": named["w"]}
+            rest = {"dy": dz} | {n: named[n] for n in ("a", "w", "carried") if n in named}
             gradients |= _in_one_pass(problem.until(0), ("a", "w"), rest, devices)
         left = set(wanted) - set(gradients)
         gradients |= parts.through_product(problem, left, dz, named, fused=True)
@@ -76,7 +85,8 @@ def _in_one_pass(problem: Problem, wanted: Names, named: Named, devices: int) ->
     derivative = Derivative(problem.epilogue, wanted)
     given = {operand_name(i): named["dy"] for i in derivative.of_operands if derivative.is_dy(i)}
     bias_dtype = problem.epilogue[0].dtype if BIAS in set(wanted) - set(given) else None
-    rounded = {**named, "w": named["w"].astype(problem.dtype)}
+    rounded = {name: named[name] for name in named if problem.junction or name != "carried"}
+    rounded["w"] = named["w"].astype(problem.dtype)
     results = gpu_backward.one_pass_backward(problem, rounded, bias_dtype, devices=devices)
     if not results:
         return {}
@@ -87,7 +97,10 @@ def _in_one_pass(problem: Problem, wanted: Names, named: Named, devices: int) ->
 def _tangent_in_parts(*operands: Array, problem: Problem, names: Names, **_: Any) -> list[Array]:
     named = dict(zip(names, operands))
     dots = {name.removesuffix(DOT): named[name] for name in names if name.endswith(DOT)}
-    return [parts.tangent(problem, dots, named)]
+    if not problem.junction:
+        return [parts.tangent(problem, dots, named)]
+    dots["a"] = parts.through_junction(problem, dots["a"], named)
+    return [parts.tangent(problem, dots, named), dots["a"]]
 
 
 backward_p = common.new_primitive("backward", on_gpu=_backward_on_gpu, elsewhere=_backward_in_parts)
@@ -109,17 +122,20 @@ def _backward_types(dy: ShapedArray, *_: Any, problem: Problem, names: Names, wa
 
 @tangent_p.def_abstract_eval
 def _tangent_types(*operands: ShapedArray, problem: Problem, names: Names) -> Any:
-    return [common.shaped(operands[0], problem.result_shape, problem.result_dtype)]
+    types = [(problem.result_shape, problem.result_dtype), _input_type(problem, "a")]
+    return [common.shaped(operands[0], *one) for one in types[: 1 + bool(problem.junction)]]
 
 
 def _transpose_backward(
     cotangents: Sequence[Any], *operands: Any, problem: Problem, names: Names, wanted: Names
 ) -> list[Any]:
-    if any(ad.is_undefined_primal(operand) for operand in operands[1:]):
+    named = dict(zip(names, operands))
+    linear = [name for name in names if name in ("dy", "carried")]
+    if {name for name in names if ad.is_undefined_primal(named[name])} - set(linear):
         raise ValueError("a convolution's backward pass can be transposed in its cotangent only")
     dots = {name: dot for name, dot in zip(wanted, cotangents) if not common.is_zero(dot)}
-    total = _tangent(problem, dots, dict(zip(names, operands))) if dots else None
-    return [total] + [None] * (len(names) - 1)
+    found = dict(zip(linear, tangents_of(problem, dots, named))) if dots else {}
+    return [found.get(name) if ad.is_undefined_primal(named[name]) else None for name in names]
 
 
 def _transpose_tangent(
@@ -127,9 +143,17 @@ def _transpose_tangent(
 ) -> list[Any]:
     named = dict(zip(names, operands))
     wanted = tuple(n for n in input_names(problem) if ad.is_undefined_primal(named.get(n + DOT)))
-    if common.is_zero(cotangents[0]):
-        return [None] * len(names)
-    gradients = backward(problem, wanted, cotangents[0], residuals(problem, wanted, named))
+    dy, *passed = cotangents
+    carried = [one for one in passed if "a" in wanted and not common.is_zero(one)]
+    if common.is_zero(dy):
+        gradients = {"a": parts.through_junction(problem, carried[0], named)} if carried else {}
+    else:
+        kept = residuals(problem, wanted, named)
+        if carried or ("a" in wanted and problem.junction == "relu"):
+            kept["carried"] = ad.instantiate_zeros(passed[0])
+        else:
+            problem = problem.but(junction=None)
+        gradients = backward(problem, wanted, dy, kept)
     return [gradients.get(n.removesuffix(DOT)) if n.endswith(DOT) else None for n in names]
 
 
@@ -162,22 +186,34 @@ def _batch_backward(size: int, operands: Sequence[Array], axes: common.Axes, **p
 
 def _batch_tangent(
     size: int, operands: Sequence[Array], axes: common.Axes, problem: Problem, names: Names
-) -> list[Array]:
+) -> Sequence[Array | common.Unmapped]:
     # Mapping over samples leaves it one tangent, whose transpose is then the batched backward pass.
     axis_of = dict(zip(names, axes))
     by_sample = all(axis_of.get(name, 0) is not None for name in ("a", "a_dot", "saved"))
-    if not by_sample or any(axis_of.get(name) is not None for name in ("w", "w_dot")):
+    copies = any(axis_of.get(name) is not None for name in ("w", "w_dot"))
+    if copies or not by_sample:
         in_parts = partial(_tangent_in_parts, problem=problem, names=names)
+        # JAX expects a tangent that is passed on to be mapped only if its primal is.
+        if problem.junction and axis_of["a_dot"] is None and axis_of.get("a") is None:
+            total, passed = jax.vmap(lambda *x: tuple(in_parts(*x)), tuple(axes), (0, None))(
+                *operands
+            )
+            return [total, common.Unmapped(passed)]
         return jax.vmap(in_parts, tuple(axes))(*operands)
     wider, folded = batching.into_batch(problem, size, dict(zip(names, operands)), axis_of)
-    (total,) = tangent_p.bind(*folded, problem=wider, names=names)
-    return [batching.out_of_batch(size, problem.geometry.batch, total)]
+    totals = tangent_p.bind(*folded, problem=wider, names=names)
+    return [batching.out_of_batch(size, problem.geometry.batch, total) for total in totals]
 
 
 def _drop_unused_gradients(used: Sequence[bool], eqn: JaxprEqn) -> JaxprEqn:
     wanted = tuple(name for name, use in zip(eqn.params["wanted"], used) if use)
-    kept = residuals(eqn.params["problem"], wanted, dict.fromkeys(eqn.params["names"]))
-    return common.with_only(eqn, used, ("dy", *kept), wanted)
+    problem = eqn.params["problem"]
+    problem = problem if "a" in wanted else problem.but(junction=None)
+    kept = residuals(problem, wanted, dict.fromkeys(eqn.params["names"]))
+    names = ("dy", *kept, *["carried"] * bool(problem.junction))
+    return common.with_only(
+        eqn.replace(params=eqn.params | {"problem": problem}), used, names, wanted
+    )
 
 
 def _conv_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, problem: Problem) -> Any:
@@ -191,19 +227,19 @@ def _conv_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, problem: Pro
         stages.append(problem.until(problem.saved_at))
     else:
         problem = problem.but(saved_at=Derivative(problem.epilogue, dots).saved_at)
-    results = convolve_saveably(problem, named)
+    results = saveable(convolve(problem, named))
     known = {problem.saved_at: results[-1], len(problem.epilogue): results[0]}
 
-    def tangent_of(stage: Problem, result: Array) -> Any:
+    def of_stage(stage: Problem, result: Array) -> Any:
         own = {name: dots[name] for name in input_names(stage) if name in dots}
         if not own:
             return ad.Zero(jax.typeof(result).to_tangent_aval())
         at = Derivative(stage.epilogue, own).saved_at
         if at is not None and at not in known:
             known[at] = convolve(stage.until(at), named)[0]
-        return _tangent(stage.but(saved_at=at), own, named | {"saved": known.get(at)})
+        return tangents_of(stage.but(saved_at=at), own, named | {"saved": known.get(at)})[0]
 
-    return results[: len(stages)], list(map(tangent_of, stages, results))
+    return results[: len(stages)], list(map(of_stage, stages, results))
 
 
 common.define_derivatives(conv_p, _conv_jvp, _transpose_conv)

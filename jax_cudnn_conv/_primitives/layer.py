@@ -13,7 +13,7 @@ from .._model.problem import Problem
 from .._model.steps import Derivative
 from .common import Names, keeping_64_bits
 from .convolution import convolve, input_names
-from .derivatives import backward, convolve_saveably
+from .derivatives import backward, saveable
 from .parts import Named, residuals
 
 
@@ -40,7 +40,7 @@ def _with_vjp(problem: Problem, wanted: Names, inputs: Named) -> Array:
 
 def _forward(problem: Problem, wanted: Names, inputs: Named) -> tuple[Array, Named]:
     saving, again = _saving(problem, wanted)
-    results = convolve_saveably(problem if again else saving, inputs)
+    results = saveable(convolve(problem if again else saving, inputs))
     known = {**inputs, **({} if again else {"saved": results[-1]})}
     return results[0], residuals(saving, wanted, known)
 

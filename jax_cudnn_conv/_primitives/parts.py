@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from .._lowering import lax_steps
 from .._model.dtypes import widen
@@ -24,9 +25,10 @@ def residuals(
     """
     derivative = Derivative(problem.epilogue, wanted)
     again = bool(derivative.values_read) and "saved" not in known
+    reads_input = bool(problem.prologue) or problem.junction == "relu"
     needed = {
         "saved": bool(derivative.values_read) and not again,
-        "a": again or "w" in wanted or ("a" in wanted and bool(problem.prologue)),
+        "a": again or "w" in wanted or ("a" in wanted and reads_input),
         "w": again or "a" in wanted,
     }
     names = [*filter(needed.get, needed), *derivative.operands_read(problem.saved_at)]
@@ -43,6 +45,16 @@ def _through_prologue(problem: Problem, dot: Array, a: Array) -> Array:
     """Its derivative is a factor at each position, so this serves both directions."""
     named = {"saved": a}
     return lax_steps.push_forward(problem.prologue, 0, named, {"z": dot}, a.shape).astype(a.dtype)
+
+
+def through_junction(problem: Problem, dot: Array, named: Named) -> Array:
+    """In either direction."""
+    return jnp.where(named["a"] > 0, dot, 0) if problem.junction == "relu" else dot
+
+
+def joined(problem: Problem, da: Array, named: Named) -> Array:
+    """Written out, or XLA would compute it again for each of its readers."""
+    return lax.optimization_barrier(through_junction(problem, da + named["carried"], named))
 
 
 def _activated(problem: Problem, a: Array) -> Array:
@@ -64,17 +76,20 @@ def through_epilogue(problem: Problem, wanted: Collection[str], named: Named) ->
 def through_product(
     problem: Problem, wanted: Collection[str], dz: Any, named: Named, *, fused: bool
 ) -> dict[str, Array]:
-    """If `fused`, the prologue goes into dgrad and wgrad, which can then only be lowered."""
+    """If `fused`, the prologue and the junction go into dgrad and wgrad, which can then only be
+    lowered."""
     linear, (a, _), gradients = problem.for_gradients(), problem.operands, {}
-    fused = fused and bool(problem.prologue) and linear.dtype == problem.dtype
+    fused = fused and linear.dtype == problem.dtype and bool(problem.prologue or problem.junction)
     if "a" in wanted and fused:
-        inputs = lax_steps.values(problem.prologue[:-1], named["a"])
-        operands = {operand_name(i): x.astype(linear.dtype) for i, x in enumerate(inputs)}
-        operands |= {"a": dz, "w": named["w"]}
-        gradients["a"] = convolve(linear.input_gradient(), operands)[0]
+        operands = {
+            operand_name(i): x for i, x in enumerate(lax_steps.operands_back(linear, named))
+        }
+        (da,) = convolve(linear.input_gradient(), operands | {"a": dz, "w": named["w"]})
+        gradients["a"] = lax.optimization_barrier(da) if problem.junction else da
     elif "a" in wanted:
         da = make(linear, a, {problem.result: dz, "w": named["w"]})
-        gradients["a"] = _through_prologue(problem, da, named["a"]) if problem.prologue else da
+        da = _through_prologue(problem, da, named["a"]) if problem.prologue else da
+        gradients["a"] = joined(problem, da, named) if problem.junction else da
     if "w" in wanted and fused:
         sides = {problem.result: dz, a: named["a"]}
         gradients["w"] = convolve(linear.weight_gradient(), {"a": sides["x"], "w": sides["y"]})[0]

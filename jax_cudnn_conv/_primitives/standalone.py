@@ -46,6 +46,13 @@ def moments(x: Array, wide: Array, extent: Extent) -> tuple[Array, Array]:
     return slope / 2, squares
 
 
+def moments_tangents(x: Array, dot: Array, extent: Extent) -> list[Array]:
+    """From the tangent of the widened x."""
+    summed = range(1 if extent == "channel" else 2, x.ndim - 1)
+    squares = push_forward(_SQUARE, x, None, {"saved": x}, {"z": dot}, dot.dtype)
+    return [dot.sum(summed), squares.sum(summed)]
+
+
 def _named(steps: Steps, x: Array, operands: Sequence[Array]) -> dict[str, Array]:
     return {"saved": x, **dict(zip(operand_names(steps), operands))}
 

@@ -29,7 +29,7 @@ KEY = jax.random.key(0)
 X, W, SCALE, SHIFT = block_inputs((4, 4, 4, 4))
 SPACE, ALL = (1, 2), (0, 1, 2)
 # The pass for the mean and the variance, by each formula.
-FAST, CENTRED = "sum(square)", "sum(), sum(add square)"
+FAST, CENTRED = "moments", "moments, sum(add square)"
 
 
 def squeeze_and_excite(y, a, b):
@@ -90,10 +90,10 @@ BY_HAND = {
     "read_twice": (read_twice, f"{FAST}, add scale add relu"),
     "before": (lambda y, a, b: conv(silu(normalised(y + X, ALL)), W), f"{FAST}, add scale silu"),
     "transposed": (channel_first, f"{FAST}, add scale"),
-    "two_norms": (two_norms, f"{FAST}, add scale silu, {CENTRED}, add scale"),
+    "two_norms": (two_norms, f"{FAST}, add scale silu, sum(), sum(add square), add scale"),
     "concatenated": (
         lambda y, a, b: normalised(jnp.concatenate([y, X + a], -1), (1, 2, 3)),
-        f"{FAST}, add scale",
+        "sum(square), add scale",
     ),
     "over_channels": (lambda y, a, b: normalised(y, -1) * a, ""),
     "over_one_spatial_axis": (lambda y, a, b: normalised(y, (0, 1)) * a, ""),

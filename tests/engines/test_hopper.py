@@ -136,6 +136,36 @@ def test_every_configuration_on_the_gpu(name):
         assert_every_configuration_is_right(problem, "hopper")
 
 
+def linked_problems(name):
+    """A bare convolution with its moments, and the backward call with a junction."""
+    forward, *_, backward = map(json.loads, problems_of(name, apart=False))
+    forward |= {"epilogue": forward["epilogue"][:1], "inputs": forward["inputs"][:3]}
+    forward |= {"outputs": forward["outputs"][:1], "saved_at": -1, "prologue": []}
+    backward |= {"inputs": [*backward["inputs"], ["carried", backward["dtype"]]]}
+    backward |= {"rectifies": not backward.get("prologue")}
+    return calls.with_moments(json.dumps(forward), "channel"), json.dumps(backward)
+
+
+every_linked_layer = pytest.mark.parametrize(
+    "name", ["odd_widths", "pointwise", "narrow", "tf32_narrow_with_steps"]
+)
+
+
+@every_linked_layer
+def test_moments_and_junctions_on_the_emulator(name):
+    for text in linked_problems(name):
+        inputs, kernel = calls.random_inputs(text), kernels_for(text, "hopper", 2)[0]
+        assert kernel["writes"] and native().compile(kernel["source"], 90).startswith(b"\x7fELF")
+        calls.assert_solves(text, inputs, run_hopper(text, kernel, inputs), kernel["name"])
+
+
+@pytest.mark.gpu
+@every_linked_layer
+def test_moments_and_junctions_on_the_gpu(name):
+    for problem in linked_problems(name):
+        assert_every_configuration_is_right(problem, "hopper")
+
+
 @pytest.mark.parametrize("case", AWKWARD.values(), ids=AWKWARD)
 def test_layer(backend, case):
     with jcc.options(autotune=False):

@@ -29,12 +29,18 @@ AWKWARD = {
 every_layer = pytest.mark.parametrize("name", AWKWARD)
 
 
+# The gradient of the input has no steps, so it serves to test the sums.
+MOMENTS = dict.fromkeys(["square", "upsampling", "long", "volume"], "sample")
+MOMENTS |= dict.fromkeys(["pointwise", "strided"], "channel")
+
+
 def problems_of(name):
     """With no other family on offer, the kernel takes problems of any size."""
     problems = map(json.loads, calls.problems_of(AWKWARD[name], apart=False))
     forward = [p for p in problems if p["op"] in ("fprop", "dgrad")]
     assert len(forward) == 2 and all("streamed" in p["families"] for p in forward)
-    return [json.dumps(p | {"families": ["streamed"]}) for p in forward]
+    layer, gradient = (json.dumps(p | {"families": ["streamed"]}) for p in forward)
+    return layer, calls.with_moments(gradient, MOMENTS[name]) if name in MOMENTS else gradient
 
 
 @every_layer

@@ -96,16 +96,21 @@ def test_a_layer_that_an_older_card_leaves_to_lax_says_so():
 
 
 @pytest.mark.parametrize(
-    ("centred", "sums"),
-    [(False, [("sum", "sum_of_squares")]), (True, [("sum",), ("bias", "square", "sum")])],
+    ("card", "centred", "fused", "sums"),
+    [
+        ("H100", False, ("sum", "sum_of_squares"), []),
+        ("H100", True, ("sum", "sum_of_squares"), [("bias", "square", "sum")]),
+        ("A100", False, (), [("sum", "sum_of_squares")]),
+    ],
 )
-def test_a_norm_s_statistics_are_rows_that_read_x_once(centred, sums):
+def test_a_norm_s_statistics_are_fused_or_rows_that_read_x_once(card, centred, fused, sums):
     args = (*LARGE, *types((64,), (64,)))
-    first, *rest = jcc.plan("H100", jcc.accelerate(norms.block), *args, centred=centred)
-    assert (first.operation, first.stopped) == ("fprop", None)
+    first, *rest = jcc.plan(card, jcc.accelerate(norms.block), *args, centred=centred)
+    assert (first.operation, first.fused, first.stopped) == ("fprop", fused, None)
     assert [(row.operation, row.fused) for row in rest] == [("statistics", one) for one in sums]
     for row in rest:
-        assert row.floor == pytest.approx(2 * LARGE[0].size / 3.35e6, rel=1e-3)
+        rate = 3.35e6 if card == "H100" else 2.039e6
+        assert row.floor == pytest.approx(2 * LARGE[0].size / rate, rel=1e-3)
         assert row.layer.startswith("norms.py:") and "another pass" in row.stopped
 
 

@@ -33,6 +33,12 @@ def problems_of(case, apart=True):
     return list(dict.fromkeys(problem for text in texts for problem in problems_in(text)))
 
 
+def with_moments(text, extent):
+    problem = json.loads(text)
+    outputs = [*problem["outputs"], ["moments", "float32"]]
+    return json.dumps(problem | {"moments": extent, "outputs": outputs})
+
+
 def random_inputs(text, scale=0.5):
     return {
         role: normal(seed, *shape, dtype=dtype, scale=scale)
@@ -45,6 +51,10 @@ def assert_solves(text, inputs, found, what=""):
     expected = reference.solve(problem, inputs)
     assert found.keys() <= expected.keys()
     for role, value in found.items():
+        if role == "moments":
+            own = reference.moments(problem, found[problem["outputs"][0][0]])
+            assert_close(value, own, "float32", f"the moments of {what} for {text}")
+            continue
         exact = value.dtype != problem["dtype"] and not problem["prologue"]
         kind = "wide" if exact and problem["op"] != "backward" else problem["dtype"]
         assert_close(value, expected[role], kind, f"{role} of {what} for {text}", scale=1)

@@ -34,7 +34,7 @@ def assert_trees_close(found, expected, kind="float32"):
 
 def as_if_large():
     """Gives small layers the rewrites that only large ones get."""
-    return mock.patch("jax_cudnn_conv._model.problem.LARGE_PIXELS", 0)
+    return mock.patch.multiple("jax_cudnn_conv._model.problem", LARGE_PIXELS=0, LARGE_RESULT=0)
 
 
 def as_if_copies_were_large():

@@ -29,6 +29,7 @@ extern "C" int emulate(int blocks, int threads, const void* const* arguments, ch
   return run_grid(blocks, threads, [&] { launch(KERNEL, arguments); });
 }
 """
+_SUMMED = ("w", "dw", "gradient0", "moments")
 _GUARD = 256
 _BLOCKS = 2
 _PASS_THREADS = 256
@@ -77,7 +78,7 @@ class _Memory:
 
     def sums(self):
         """The outputs that a gathering kernel leaves as partial sums."""
-        return [self.outputs[role] for role in ("w", "dw", "gradient0") if role in self.outputs]
+        return [self.outputs[role] for role in _SUMMED if role in self.outputs]
 
     def total(self, partials):
         parts = np.split(partials.sum(0), np.cumsum([array.size for array in self.sums()]))
@@ -125,12 +126,27 @@ def run_hopper(text, kernel, inputs):
     views = np.reshape(kernel["views"], (2, -1))
     maps = [(source, 0), (other, 1), ("saved", 1 - kernel["dy_is_source"]), ("dz", 1)]
     tensors = [n for role, side in maps for n in (*memory.addresses(role), *views[side])]
-    tensors += memory.addresses("w", "x", "dx" if backward else other, "saved")
-    tensors += [_address(partials if summed else memory.outputs["w"]), *memory.of_steps("operand")]
+    tensors += memory.addresses("w", "dx" if backward else other, "saved")
+    tensors += [_address(partials if summed else memory.outputs["w"])]
+    tensors += _operands_back(memory) if backward else memory.of_steps("operand")
     _start_on_hopper(memory, "hopper", kernel, kernel["workers"] * kernel["variants"], tensors)
-    if summed:
+    if "moments" in memory.outputs:
+        _total_moments(memory, partials)
+    elif summed:
         memory.total(partials)
     return memory.outputs
+
+
+def _operands_back(memory):
+    p = memory.problem
+    roles = ["x"] * len(p["prologue"]) + ["carried"] * ("carried" in memory.inputs)
+    roles += ["x"] * p.get("rectifies", False)
+    return memory.addresses(*roles, *[None] * (MAX_STEPS - len(roles)))
+
+
+def _total_moments(memory, partials):
+    moments = memory.outputs["moments"]
+    moments[:] = partials.reshape(*moments.shape[:-1], -1, moments.shape[-1]).sum(-2)
 
 
 def run_streamed(text, kernel, inputs):
@@ -143,9 +159,12 @@ def run_streamed(text, kernel, inputs):
     memory.launch("arrange", _with_shared_memory(kernel), *grid, *arguments)
     memory.inputs["arranged"] = weights
     tensors = [*memory.addresses(source), *np.ravel(kernel["views"][0])] * 4
-    tensors += [_address(weights), 0, *memory.addresses(target, "saved"), 0]
+    partials = memory.new((2, kernel["rows"], memory.outputs[target].shape[-1]), "float32")
+    tensors += [_address(weights), *memory.addresses(target, "saved"), _address(partials)]
     tensors += memory.of_steps("operand")
     _start_on_hopper(memory, "streamed", kernel, kernel["blocks"], tensors)
+    if "moments" in memory.outputs:
+        _total_moments(memory, partials)
     return memory.outputs
 
 

@@ -6,6 +6,7 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._primitives.convolution import conv_p
+from jax_cudnn_conv._primitives.moments import summed_p
 
 from .cards import equations
 from .cases import assert_trees_close, normal
@@ -76,14 +77,16 @@ def assert_same(fn, *args, kind="float32"):
 def problems_of(fn, *args):
     """Of the layers that `accelerate` makes."""
     found = equations(jax.make_jaxpr(jcc.accelerate(fn))(*args).jaxpr)
-    return [eqn.params["problem"] for eqn in found if eqn.primitive is conv_p]
+    return [eqn.params["problem"] for eqn in found if eqn.primitive in (conv_p, summed_p)]
 
 
 def passes(fn, *args):
-    """Each list of steps that stands alone, within "sum(...)" if it is summed."""
-    forms = {"jax_cudnn_conv_steps": "{}", "jax_cudnn_conv_totals": "sum({})"}
+    """Each list of steps that stands alone, within "sum(...)" if it is summed. Sums that the
+    convolution gives are "moments"."""
+    forms = {"steps": "{}", "totals": "sum({})", "known_moments": "moments"}
+    forms = {f"jax_cudnn_conv_{name}": form for name, form in forms.items()}
     return ", ".join(
-        forms[eqn.primitive.name].format(" ".join(step.kind for step in eqn.params["steps"]))
+        forms[eqn.primitive.name].format(" ".join(s.kind for s in eqn.params.get("steps", ())))
         for eqn in equations(jax.make_jaxpr(jcc.accelerate(fn))(*args).jaxpr)
         if eqn.primitive.name in forms
     )

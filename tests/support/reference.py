@@ -99,7 +99,16 @@ def _forward(p, z, inputs):
             values.append(values[-1] * slope)
         else:
             values.append(reference_steps.values([(kind, operand)], values[-1])[-1])
-    return {p["outputs"][0][0]: values[-1], "saved": values[p.get("saved_at", 0)]}
+    role, dtype = p["outputs"][0]
+    found = {role: values[-1], "saved": values[p.get("saved_at", 0)]}
+    return found | {"moments": moments(p, values[-1].astype(dtype))} if "moments" in p else found
+
+
+def moments(p, result):
+    values = np.float64(result)
+    return np.stack([values, values**2]).sum(
+        tuple(range(1 + (p["moments"] == "sample"), values.ndim))
+    )
 
 
 def _pull_back(p, inputs, saved):
@@ -140,4 +149,5 @@ def solve(p, inputs):
     if p.get("transposed"):
         return found | {"dx": conv.fprop(dz, w), "dw": to_stored(conv.wgrad(dz, x))}
     dx, _ = reference_steps.pull_back(_steps(p["prologue"], {}), conv.dgrad(dz, w), unactivated, 0)
+    dx = (dx + inputs.get("carried", 0)) * (unactivated > 0 if p.get("rectifies") else 1)
     return found | {"dx": dx, "dw": to_stored(conv.wgrad(x, dz))}

@@ -43,10 +43,18 @@ Problem weight_gradient_part(const Problem& backward) {
   return part;
 }
 
+// stencil.cu's one pass always wins for these, and tuning the parts would triple the compiling.
+bool only_checks_another(Device& device, const Problem& p) {
+  Rejections ignored;
+  bool likely = p.small() || (p.depthwise() && p.groups > 1 && p.taps() <= 25);
+  return likely && p.offers(kStencilFamily.name) &&
+         !kStencilFamily.candidates(device, p, ignored).empty();
+}
+
 class SeparateBackward : public Engine {
  public:
-  SeparateBackward(Device& device, const Problem& p)
-      : dz_bytes_(dz_bytes(p)), transposed_(p.transposed) {
+  SeparateBackward(Device& device, Problem p) : dz_bytes_(dz_bytes(p)), transposed_(p.transposed) {
+    p.autotune &= !only_checks_another(device, p);
     std::vector<std::pair<const Plan**, std::string>> parts = {
         {&input_gradient_, input_gradient_part(p).json()},
         {&wgrad_, weight_gradient_part(p).json()}};
@@ -106,19 +114,15 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
 }  // namespace
 
 Problem input_gradient_part(const Problem& backward) {
-  Problem part = for_parts(backward).linear(backward.transposed ? Op::kFprop : Op::kDgrad);
-  for (const Step& step : backward.prologue) {
-    part.epilogue.push_back({step.kind, step.constant, Extent::kFull, true});
-    part.input_ports.push_back({operand_of(0), backward.dtype});
-  }
-  return part;
+  return for_parts(backward).input_gradient();
 }
 
 void run_input_gradient(const Plan& part, CUstream stream, const Buffers& all, int64_t dz_bytes) {
   Buffers buffers{};
   buffers[part.inputs[0].role] = dz_bytes ? all[kWorkspace] : all[kY];
   buffers[kW] = all[kW];
-  buffers[operand_of(0)] = all[kX];
+  const std::vector<Step>& steps = part.problem.epilogue;
+  for (size_t i = 0; i < steps.size(); ++i) buffers[operand_of(i)] = all[operand_back(steps[i])];
   buffers[part.problem.result()] = all[kDx];
   buffers[kWorkspace] = all[kWorkspace] + dz_bytes;
   part.engine->run(stream, buffers);

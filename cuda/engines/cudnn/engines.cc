@@ -15,16 +15,30 @@ struct Quota {
   int compiled, precompiled;
 };
 
+// Hopper's precompiled plans were the best for 99% of such layers in ten networks.
+bool is_ordinary(const Device& device, const Problem& p) {
+  bool on_tensor_cores = p.item_size() == 2 || (p.dtype == Dtype::kFloat32 && p.tf32);
+  auto dilated = [](const Axis& axis) { return axis.dilation > 1; };
+  return device.architecture == 90 && on_tensor_cores && !p.wide(p.result()) && p.groups == 1 &&
+         p.rank < 3 && p.channels % 8 == 0 && p.features % 8 == 0 &&
+         std::none_of(p.axes.begin(), p.axes.end(), dilated);
+}
+
 // Compiling cuDNN's plans can be most of a model's first step, so unlikely winners get few tries.
-Quota timed_quota(Device& device, const Problem& problem, Rejections& rejections) {
-  bool strided = problem.strided();
+Quota timed_quota(Device& device, const Problem& p, bool fused, Rejections& rejections) {
+  auto competes = [&](const Family& family) {
+    return p.offers(family.name) && !family.candidates(device, p, rejections).empty();
+  };
+  if (competes(kStencilFamily)) return {0, 8};
   // With a stride, cuDNN often beats hopper.cu even where that is expected to win.
-  if (!strided && !problem.wide(problem.result()) && problem.favours(kHopperFamily.name) &&
-      !kHopperFamily.candidates(device, problem, rejections).empty()) {
+  if (!p.strided() && !p.wide(p.result()) && p.favours(kHopperFamily.name) &&
+      competes(kHopperFamily))
     return {0, 6};
-  }
+  if (is_ordinary(device, p) && !fused)
+    return {p.op == Op::kWgrad && !p.small(), p.small() ? 8 : 24};
+  if (p.small() || competes(kStreamedFamily)) return {2, 24};
   // The plans of a strided dgrad compile largely one at a time, however many cores there are.
-  if (strided && problem.op == Op::kDgrad) return {2, 24};
+  if (p.strided() && p.op == Op::kDgrad) return {2, 24};
   return {std::clamp(usable_cores(), 3, 8), 24};
 }
 
@@ -154,7 +168,7 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
   auto ways = ways_to_ask(problem, kFused, rejections);
   if (ways.empty()) return {};
   std::vector<Candidate> list;
-  Quota quota = timed_quota(device, problem, rejections);
+  Quota quota = timed_quota(device, problem, kFused, rejections);
   for (const auto& [way, ending] : ways) {
     int64_t compiled = ceil_div(quota.compiled, ways.size()), precompiled = quota.precompiled;
     std::vector<CudnnConfig> configs = cudnn_configs(device, way, rejections);

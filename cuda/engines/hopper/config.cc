@@ -13,7 +13,7 @@ constexpr int64_t kBarrierBytes = 24;  // Of a stage.
 constexpr int kMaxRegisters = 248;
 // Registers that each job needs; with fewer it spills.
 constexpr int kBesideSums = 32, kToLoad = 40, kToPrepare = 48, kToSumSlab = 8;
-constexpr int kForSmallOperands = 16;
+constexpr int kForSmallOperands = 16, kForMoments = 8;
 constexpr int kSquareSums = 32, kToLoadSlab = 8;
 constexpr int64_t kSquareBytes = 32 * 33 * sizeof(float);
 
@@ -86,6 +86,7 @@ int64_t HopperConfig::workers(int64_t multiprocessors) const {
 }
 
 int64_t HopperConfig::partial_width() const {
+  if (problem.has(kMoments)) return 2 * target_channels();
   if (!gathers() || problem.copies > 1) return 0;
   return problem.operand(kW).elements() + problem.sums_bias() * problem.values().shape.back();
 }
@@ -249,13 +250,17 @@ int64_t HopperConfig::registers_at_launch() const {
   return std::min(512 / (threads() / 128) / 8 * 8, kMaxRegisters);
 }
 
-// A writer's thread holds the full operands of all of its sums, or the prologue's inputs.
+// A writer's thread holds the full operands of all of its sums, and its share of the moments.
 int64_t HopperConfig::operand_registers() const {
-  if (gathers()) return problem.prologue.size() * write_columns / 2 * problem.item_size() / 4;
+  if (gathers())
+    return write_columns / 2 *
+           (problem.prologue.size() + problem.has(kCarried) + problem.rectifies) *
+           problem.item_size() / 4;
   int64_t small = 0;
   for (size_t i = problem.starts_from_bias(); i < problem.epilogue.size(); ++i)
     small += problem.has(operand_of(i)) && problem.epilogue[i].extent != Extent::kFull;
-  return write_columns / 2 * problem.full_operand_bytes() / 4 + (small ? kForSmallOperands : 0);
+  return write_columns / 2 * problem.full_operand_bytes() / 4 + (small ? kForSmallOperands : 0) +
+         problem.has(kMoments) * kForMoments;
 }
 
 std::optional<HopperConfig::Registers> HopperConfig::registers(const Shares& shares) const {
@@ -343,6 +348,7 @@ KernelSource HopperConfig::tile_source(const std::string& file) const {
       {"THREADS", threads()},
       {"WRITERS", writers},
       {"WRITE_COLUMNS", write_columns},
+      {"MOMENTS", p.has(kMoments)},
       {"REGISTERS", registers_at_launch()},
   });
   for (auto [name, field] : {std::pair{"TILE", &HopperAxis::tile},

@@ -88,6 +88,10 @@ struct HopperConfig {
   }
   int64_t stage_bytes() const;
   int64_t shared_bytes() const;
+  // Of shared memory, where the writers add up their moments.
+  int64_t moment_bytes() const {
+    return problem.has(kMoments) * writers * 8 * write_columns * sizeof(float);
+  }
 
   Shares shares() const;  // Empty if it gathers by warps.
   // Nothing if there are too few warps, or too little memory to add up their sums in.

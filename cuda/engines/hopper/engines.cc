@@ -24,7 +24,10 @@ class HopperEngine : public Engine {
     HopperConfig::Registers wanted = *config.registers(config.shares());
     if (std::max(wanted.writer, wanted.gatherer) > wanted.at_launch)
       require_registers(kernel_, wanted.at_launch);
-    if (problem.op == Op::kBackward && !config.writes) {
+    if (problem.op != Op::kBackward) return;
+    for (const Step& step : problem.input_gradient().epilogue)
+      operands_back_.push_back(operand_back(step));
+    if (!config.writes) {
       input_gradient_ = &plan_for(device, input_gradient_part(problem).json());
     }
   }
@@ -45,15 +48,18 @@ class HopperEngine : public Engine {
     if (c.rewrites()) tensors.saved = map(c.dy_is_source(), kSaved);
     if (dz_bytes_) tensors.dz = map(false, kWorkspace);
     tensors.weights = b[kW];
-    tensors.input = b[kX];
     tensors.operands = addresses_from(kOperand, b);
+    for (size_t i = 0; i < operands_back_.size(); ++i) tensors.operands[i] = b[operands_back_[i]];
     tensors.target = b[p.op == Op::kBackward ? kDx : other];
     tensors.kept = b[kSaved];
     tensors.sums = width_ ? partials : b[dw];
     kernel_.launch(stream, workers_ * c.variants(), c.threads(), tensors);
-    if (width_)
+    if (p.has(kMoments)) {
+      sums_.run(stream, partials, 2, workers_, width_ / 2, {{kMoments, Dtype::kFloat32}}, b);
+    } else if (width_) {
       sums_.run_split(stream, partials, workers_, width_, weights_, {dw, p.type(dw)},
                       {dbias, p.type(dbias)}, b);
+    }
     if (input_gradient_) run_input_gradient(*input_gradient_, stream, b, dz_bytes_);
   }
 
@@ -74,6 +80,7 @@ class HopperEngine : public Engine {
   Kernel kernel_;
   PartialSums sums_;
   int64_t workers_, width_, weights_, dz_bytes_;
+  std::vector<Role> operands_back_;
   const Plan* input_gradient_ = nullptr;
 };
 
@@ -91,6 +98,6 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
 
 }  // namespace
 
-const Family kHopperFamily = {"hopper", candidates, nullptr};
+const Family kHopperFamily = {"hopper", candidates, nullptr, true};
 
 }  // namespace jcc

@@ -20,8 +20,9 @@ unsigned shared_address(int offset) { return __cvta_generic_to_shared(shared_byt
 // Through a shuffle, so that the compiler knows it to be the same for the whole warp.
 int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
+// Among the threads of one job. A kernel has only one job that does so.
 template <int COUNT>
-void sync_first_threads() {
+void sync_job() {
   asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory");
 }
 

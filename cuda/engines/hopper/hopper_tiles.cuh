@@ -9,7 +9,7 @@
 
 struct Tensors {
   TensorMap source, partner, saved, dz;
-  const Element *weights, *input;  // The input is the backward's, before its prologue.
+  const Element* weights;
   Result *target, *kept;
   void* sums;  // A row of partial sums for each worker, or dw itself if there are copies.
   Addresses operands;

@@ -47,6 +47,22 @@ struct Unit {
   int channel(int vector) const { return first_column + (4 * vector + threadIdx.x % 4) * VECTOR; }
   float sum(int half, int vector, int i) const { return sums[sum_index(vector, half, i)]; }
 
+  // Stores a vector through the steps. With MOMENTS, the sums become the values as written.
+  template <int FROM, typename L>
+  void store_vector(const Tensors& tensors, const Steps<VECTOR, L>& steps, int half, int vector,
+                    Position at, bool wanted) {
+    float z[VECTOR];
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) z[i] = sum(half, vector, i);
+    store_through<FROM>(steps, z, tensors.target + at.element, tensors.kept + at.element, wanted);
+#pragma unroll
+    for (int i = 0; i < VECTOR * MOMENTS; ++i) {
+      constexpr int IN_WORD = 4 / sizeof(Result);
+      unsigned word = wanted ? Result::word(z, VECTOR, i / IN_WORD) : 0;
+      sums[sum_index(vector, half, i)] = Result::get(&word, i % IN_WORD);
+    }
+  }
+
   // Calls visit(half, vector, position, whether it is in the tensor) for each of a thread's
   // vectors.
   template <typename Visit>

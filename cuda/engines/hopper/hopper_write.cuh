@@ -1,12 +1,16 @@
 // The writers of hopper.cu: fprop or dgrad, with the weights resident in shared memory.
 #pragma once
 
+#include "hopper_moments.cuh"
 #include "hopper_stages.cuh"
-#include "hopper_unit.cuh"
 
 constexpr int DEPTH_STEPS = (SOURCE_CHANNELS * sizeof(Element) + 31) / 32;
 constexpr int WEIGHT_VECTORS = 2 * DEPTH_STEPS;  // For each tap and target channel.
-constexpr bool PULLS_BACK_PROLOGUE = GATHERERS > 0 && Prologue::COUNT > 0;
+#ifdef GATHERS
+using Written = StepsToDx;
+#else
+using Written = Epilogue;
+#endif
 
 void stage_weights(const Tensors& tensors, const Share& share) {
 #pragma unroll 4
@@ -24,8 +28,7 @@ void stage_weights(const Tensors& tensors, const Share& share) {
 // What one warpgroup does at a time.
 struct Turn : Unit {
   static constexpr int COUNT = Strip::COUNT * PASSES * PHASES;
-  Steps<VECTOR> steps[2][VECTORS];
-  Raw<VECTOR> inputs[2][VECTORS];
+  Steps<VECTOR, Written> steps[2][VECTORS];
 
   explicit Turn(unsigned i)
       : Unit{Strip(i / PASSES / PHASES), int(i / PASSES % PHASES),
@@ -72,36 +75,21 @@ struct Turn : Unit {
     for_each_vector(share, place, [&](int half, int vector, Position at, bool wanted) {
       steps[half][vector].load<FULL>(tensors.operands, at, wanted);
       steps[half][vector].for_each_full_word(hold);
-      if constexpr (PULLS_BACK_PROLOGUE) {
-        inputs[half][vector].load(tensors.input + at.element, wanted);
-        inputs[half][vector].for_each_word(hold);
-      }
     });
   }
 
   void write(const Tensors& tensors, const Share& share, const Place& place) {
     for_each_vector(share, place, [&](int half, int vector, Position at, bool wanted) {
-      float z[VECTOR];
-#pragma unroll
-      for (int i = 0; i < VECTOR; ++i) {
-        z[i] = sum(half, vector, i);
-        if constexpr (PULLS_BACK_PROLOGUE)
-          z[i] = Steps<1, Prologue>{}.gradient<0>(0, z[i], inputs[half][vector][i]);
-      }
-      if constexpr (GATHERERS > 0) {
-        if (wanted) store<VECTOR>(tensors.target + at.element, z);
-      } else {
-        steps[half][vector].load<CHANNEL | SAMPLE>(tensors.operands, at, wanted);
-        store_through<BIAS>(steps[half][vector], z, tensors.target + at.element,
-                            tensors.kept + at.element, wanted);
-      }
+      steps[half][vector].load<CHANNEL | SAMPLE>(tensors.operands, at, wanted);
+      store_vector<BIAS>(tensors, steps[half][vector], half, vector, at, wanted);
     });
   }
 };
 
 // The writers take turns, carrying on from one tile to the next.
-void write(const Tensors& tensors, const Share& share, int next) {
-  for (int i = 0; i < share.tiles; ++i, next -= Turn::COUNT) {
+void write(const Tensors& tensors, const Share& share, int writer) {
+  Moments moments;
+  for (int i = 0, next = writer; i < share.tiles; ++i, next -= Turn::COUNT) {
     Stage stage(i);
     wait(stage.ready, stage.parity);
     if (next >= Turn::COUNT) stage.release();
@@ -112,6 +100,12 @@ void write(const Tensors& tensors, const Share& share, int next) {
       turn.convolve(stage.start);
       if (next + WRITERS >= Turn::COUNT) stage.release();
       turn.write(tensors, share, share.place(i));
+      if constexpr (MOMENTS) moments.add(turn);
     }
+  }
+  // The stages are free once the other jobs have ended, which __syncthreads waits for too.
+  if constexpr (MOMENTS) {
+    moments.write(static_cast<float*>(tensors.sums), share.worker, share.workers, share, writer, 0,
+                  [] { __syncthreads(); });
   }
 }

@@ -88,14 +88,15 @@ double clocks(const HopperConfig& c, const Gathering& gathering, int64_t multipr
   double stored = strips * c.phases() * 64 * c.write_columns * value_bytes;
   double prepared = c.prepared_bytes();
   bool rewrites = c.rewrites() || !p.prologue.empty();
-  bool activates = c.gathers() ? !p.prologue.empty() : p.has_activation();
+  bool activates =
+      c.gathers() ? !p.prologue.empty() || p.has(kCarried) : p.has_activation() || p.has(kMoments);
   double epilogue = kUnitSetUp + c.write_columns * (activates ? kActivatedColumn : kPlainColumn);
   if (c.gathers() && activates) epilogue += kLoadLatency;
   int64_t workers = c.workers(multiprocessors);
   double rounds = ceil_div(p.copies > 1 ? p.copies : c.tiles(), workers) *
                   (p.copies > 1 ? c.tiles() / p.copies : 1);
   double moved = (p.bytes(kX) + p.bytes(kY)) * (p.op == Op::kBackward ? 2 : 1) +
-                 p.values().elements() * p.full_operand_bytes();
+                 p.has(kCarried) * p.bytes(kX) + p.values().elements() * p.full_operand_bytes();
 
   double total = 0;
   for (double busy : {
@@ -228,6 +229,10 @@ class Search {
     for (int64_t columns : {128, 96, 64, 32}) {
       c.write_columns = columns;
       if (c.target_block % columns || !c.registers(shares)) continue;
+      // A writer sums moments for one set of columns, and they meet in the stages' memory.
+      if (c.moment_bytes() &&
+          (c.writers % (c.target_block / columns) || c.moment_bytes() > c.stages * c.stage_bytes()))
+        continue;
       double cost = clocks(c, gathering, limits_.multiprocessors);
       if (!best_ || cost < best_->clocks) best_ = Ranked{cost, c};
       if (!c.writes) break;
@@ -262,13 +267,14 @@ std::vector<HopperConfig> best_of(const Problem& problem, bool writes, std::vect
 // The model is good enough that timing a few finds the best. Wide layers get a single try.
 std::vector<HopperConfig> hopper_configs(const Problem& p, HopperLimits limits) {
   if (!p.offers("hopper") || !suits_tensor_copies(p)) return {};
+  if (p.has(kMoments) && (p.moments == Extent::kSample || p.groups > 1)) return {};
   bool favoured = p.favours("hopper");
   size_t count = favoured ? 2 : 1;
   if (p.op == Op::kWgrad) return best_of(p, false, {false, true}, 1, limits);
   if (p.op != Op::kBackward) {
     std::vector<HopperConfig> configs = best_of(p, true, {p.op == Op::kDgrad}, count, limits);
     // The model always favours more writers, but the last of them can get in the others' way.
-    if (favoured && !configs.empty() && configs[0].writers > 2)
+    if (favoured && !configs.empty() && configs[0].writers > 2 && !p.has(kMoments))
       --configs.emplace_back(configs[0]).writers;
     return configs;
   }

@@ -5,6 +5,7 @@
 
 #include "engines/engine.h"
 #include "engines/hopper/tensors.h"
+#include "engines/passes/helpers.h"
 
 namespace jcc {
 namespace {
@@ -12,18 +13,21 @@ namespace {
 constexpr int64_t kSlotBarrierBytes = 16;
 constexpr int64_t kFeederRegisters = 32;
 
-int64_t slot_bytes(const StreamedConfig& c) {
-  return c.box_slots * c.tile.source_box_bytes() + c.weight_slots * c.slot_weight_bytes();
+int64_t bytes_before_barriers(const StreamedConfig& c) {
+  return c.box_slots * c.tile.source_box_bytes() + c.weight_slots * c.slot_weight_bytes() +
+         c.tile.moment_bytes();
 }
 
 class StreamedEngine : public Engine {
  public:
-  StreamedEngine(Device& device, const StreamedConfig& config)
+  StreamedEngine(Device& device, const Problem& problem, const StreamedConfig& config)
       : config_(config),
         module_(compile(config.source().text(), device.architecture)),
         arrange_(module_.kernel("arrange")),
         kernel_(module_.kernel("streamed")),
-        blocks_(config.blocks(device.multiprocessors)) {
+        sums_(device, problem.dtype),
+        blocks_(config.blocks(device.multiprocessors)),
+        moment_rows_(problem.moment_rows()) {
     kernel_.use_shared_memory(config.shared_bytes());
     require_registers(kernel_, config.tile.registers_at_launch());
   }
@@ -38,24 +42,30 @@ class StreamedEngine : public Engine {
     tensors.target = b[p.result()];
     tensors.kept = b[kSaved];
     tensors.operands = addresses_from(kOperand, b);
+    tensors.sums = b[kWorkspace] + config_.arranged_bytes();
     kernel_.launch(stream, blocks_, tile.threads(), tensors);
+    if (!p.has(kMoments)) return;
+    sums_.run(stream, tensors.sums, 2 * moment_rows_, tile.tiles() * tile.phases() / moment_rows_,
+              tile.target_channels(), {{kMoments, Dtype::kFloat32}}, b);
   }
 
-  int64_t workspace() const override { return config_.arranged_bytes(); }
+  int64_t workspace() const override { return config_.workspace(); }
 
  private:
   StreamedConfig config_;
   Module module_;
   Kernel arrange_, kernel_;
-  int64_t blocks_;
+  PartialSums sums_;
+  int64_t blocks_, moment_rows_;
 };
 
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
   if (device.architecture != 90) return {};
   auto config = streamed_config(problem, {device.multiprocessors, device.shared_bytes});
   if (!config) return {};
-  return {{config->name(), Tier::kTimed,
-           [&device, config] { return std::make_unique<StreamedEngine>(device, *config); }}};
+  return {{config->name(), Tier::kTimed, [&device, problem, config] {
+             return std::make_unique<StreamedEngine>(device, problem, *config);
+           }}};
 }
 
 }  // namespace
@@ -72,8 +82,13 @@ int64_t StreamedConfig::arranged_bytes() const {
   return target_blocks() * tile.problem.taps() * slabs() * slot_weight_bytes();
 }
 
+int64_t StreamedConfig::workspace() const {
+  int64_t partials = 2 * tile.tiles() * tile.phases() * tile.target_channels() * sizeof(float);
+  return arranged_bytes() + tile.problem.has(kMoments) * partials;
+}
+
 int64_t StreamedConfig::shared_bytes() const {
-  return slot_bytes(*this) + (box_slots + weight_slots) * kSlotBarrierBytes;
+  return bytes_before_barriers(*this) + (box_slots + weight_slots) * kSlotBarrierBytes;
 }
 
 std::pair<Table, std::vector<int64_t>> StreamedConfig::visits() const {
@@ -109,7 +124,7 @@ KernelSource StreamedConfig::source() const {
       .constants({
           {"BOX_SLOTS", box_slots},
           {"WEIGHT_SLOTS", weight_slots},
-          {"BARRIERS_AT", slot_bytes(*this)},
+          {"BARRIERS_AT", bytes_before_barriers(*this)},
           {"FEEDER_REGISTERS", kFeederRegisters},
           {"WRITER_REGISTERS", (all_registers - kFeederRegisters) / tile.writers / 8 * 8},
       })
@@ -117,6 +132,6 @@ KernelSource StreamedConfig::source() const {
       .list("PHASE_VISITS", starts);
 }
 
-const Family kStreamedFamily = {"streamed", candidates, nullptr};
+const Family kStreamedFamily = {"streamed", candidates, nullptr, true};
 
 }  // namespace jcc

@@ -5,7 +5,7 @@
 // through *items*: a tile of one phase, for a block of target channels. Each writer keeps a strip's
 // sums, while one thread sends the source's boxes and the weights through a ring each, a slab of
 // source channels at a time. A box is loaded once for all of its taps.
-#include "hopper_unit.cuh"
+#include "hopper_moments.cuh"
 
 constexpr int SLABS = (SOURCE_CHANNELS + SOURCE_SLAB - 1) / SOURCE_SLAB;
 constexpr int LINE_VECTORS = SOURCE_LINE / 16, SLAB_WEIGHT_BYTES = TARGET_BLOCK * SOURCE_LINE;
@@ -122,14 +122,17 @@ void write(const Tensors& tensors, int writer) {
       if (closes) boxes.release();
     });
     auto finish = [&](int half, int vector, Position at, bool wanted) {
-      float z[VECTOR];
-#pragma unroll
-      for (int j = 0; j < VECTOR; ++j) z[j] = unit.sum(half, vector, j);
       Steps<VECTOR> steps;
       steps.load<CHANNEL | SAMPLE | FULL>(tensors.operands, at, wanted);
-      store_through<0>(steps, z, tensors.target + at.element, tensors.kept + at.element, wanted);
+      unit.store_vector<0>(tensors, steps, half, vector, at, wanted);
     };
     unit.for_each_vector(item.share, item.share.place(0), finish);
+    if constexpr (MOMENTS) {
+      Moments moments;
+      moments.add(unit);
+      moments.write(static_cast<float*>(tensors.sums), i / TARGET_BLOCKS, ITEMS / TARGET_BLOCKS,
+                    item.share, writer, Weights::END, [] { sync_job<128 * WRITERS>(); });
+    }
   }
 }
 

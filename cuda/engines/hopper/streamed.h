@@ -18,6 +18,8 @@ struct StreamedConfig {
   int64_t slot_weight_bytes() const;
   int64_t arranged_bytes() const;
   int64_t arrange_blocks() const { return ceil_div(arranged_bytes() / 16, kArrangeThreads); }
+  // After the weights, the workspace has a row of partial moments for each tile and phase.
+  int64_t workspace() const;
   int64_t shared_bytes() const;
 
   // The taps in the order in which an item meets them, as the table VISITS, and where each phase

@@ -105,9 +105,12 @@ std::optional<StreamedConfig> streamed_config(const Problem& p, HopperLimits lim
   for (auto [writers, columns] : kWritersAndColumns) {
     c.tile.writers = writers, c.tile.write_columns = c.tile.target_block = columns;
     for (const auto& shape : shapes_of(writers)) {
+      bool mixes_samples =
+          joined ? joined->batch < p.batch && sample_pixels % shape[2] : p.rank < 3 && shape[0] > 1;
+      if (mixes_samples && p.moments == Extent::kSample) continue;
       if (!cut_into_tiles(c.tile, shape) || !fill_rings(c, limits.shared_bytes)) continue;
       double cost = clocks(c, limits.multiprocessors);
-      if (cost < least && c.arranged_bytes() <= p.workspace) least = cost, best = c;
+      if (cost < least && c.workspace() <= p.workspace) least = cost, best = c;
     }
   }
   return best;

@@ -9,7 +9,7 @@ namespace jcc {
 // As Tensors in hopper_tiles.cuh.
 struct HopperTensors {
   CUtensorMap source, partner, saved, dz;
-  CUdeviceptr weights, input, target, kept, sums;
+  CUdeviceptr weights, target, kept, sums;
   Addresses operands;
 };
 

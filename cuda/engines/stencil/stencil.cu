@@ -176,8 +176,7 @@ struct Thread {
   }
 
   template <int FROM, int N>
-  void write(const Tile& tile, int row, int vector, int64 offset, const Steps<N>& steps,
-             const float* z) {
+  void write(const Tile& tile, int row, int vector, int64 offset, const Steps<N>& steps, float* z) {
     Result* target = tile.locate(t.target, row, vector) + offset;
     if constexpr (BACKWARD) {
       store<N>(target, z);

@@ -1,0 +1,122 @@
+"""What a layer does for its neighbours: sums for the norm after it, and the gradients of its
+input's other readers."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+from jax.extend.core.primitives import conv_general_dilated_p
+
+from .._api.general import is_weight_gradient
+from .._model.dtypes import GPU_DTYPES, sum_dtype
+from .._model.steps import Extent
+from . import views
+from .dataflow import REACH, Dataflow
+from .equations import dtype_of, is_view
+from .frames import Frame
+from .layer import Layer
+from .prologue import before_views
+from .sources import Source
+
+
+class Links:
+    def __init__(self, flow: Dataflow, layers: Iterable[Layer]) -> None:
+        plain = [layer for layer in layers if _can_link(flow, layer)]
+        self._flow, self._makers = flow, {layer.result: layer for layer in plain}
+        # With the positions through which the layer reads the value.
+        self._first_junctions: dict[Var, tuple[Layer, set[int]]] = {}
+        by_position = {max(layer.positions): layer for layer in plain}
+        for _, layer in sorted(by_position.items()):
+            flow.anchor = layer.anchor
+            own, positions = before_views(flow, layer)
+            for source in _with_earlier_views(flow, layer, own) if _can_join(layer) else ():
+                if _is_read_later(flow, source.atom, layer, by_position):
+                    layer.lhs, layer.junction = source, "add"
+                    through = {*layer.positions, *positions}
+                    self._first_junctions.setdefault(source.atom, (layer, through))
+                    flow.add_reader(max(layer.positions), [source.atom])
+                    break
+
+    def moments_of(self, value: Var, frame: Frame, extent: Extent) -> list[Var]:
+        """The two sums, if the layer that makes the value can give them."""
+        layer = self._makers.get(value)
+        if not layer or layer.before or layer.moments or dtype_of(value) != layer.dtype:
+            return []
+        if any(step.kind != "add" for step in layer.after) or _frame_of(layer) != frame:
+            return []
+        shape = (1, *frame.shape[: extent == "sample"], frame.shape[-1])
+        aval = value.aval.update(shape=shape, dtype=sum_dtype(layer.dtype), sharding=None)
+        layer.moments, layer.sums = extent, [Var(aval), Var(aval)]
+        return list(layer.sums)
+
+    def takes_relu(self, result: Var) -> bool:
+        """Whether a junction will take the derivative of the relu that makes this value. All its
+        gradients must pass through that layer."""
+        if result not in self._first_junctions:
+            return False
+        layer, own = self._first_junctions[result]
+        if layer.before or min(self._flow.readers[result] - own) < max(layer.positions):
+            return False
+        layer.junction = "relu"
+        return True
+
+
+def _can_link(flow: Dataflow, layer: Layer) -> bool:
+    eqn = flow.eqns[layer.anchor]
+    meshes = [jax.sharding.get_abstract_mesh(), eqn.ctx.cur_abstract_mesh]
+    atoms: list[Any] = [*layer.inputs, layer.result]
+    meshes += [atom.aval.sharding.mesh for atom in atoms]
+    return (
+        layer.dtype.name in GPU_DTYPES
+        and 0 not in (*layer.lhs_shape, *layer.shape)
+        and not any(mesh is not None and mesh.explicit_axes for mesh in meshes)
+        and not flow.is_tangent(layer.result)
+        and not _is_weight_gradient(eqn)
+    )
+
+
+def _is_weight_gradient(eqn: JaxprEqn) -> bool:
+    lhs, rhs = (atom.aval for atom in eqn.invars)
+    return eqn.primitive is conv_general_dilated_p and is_weight_gradient(lhs, rhs, eqn.params)
+
+
+def _frame_of(layer: Layer) -> Frame | None:
+    batch, features, *spatial = layer.params["dimension_numbers"].out_spec
+    frame = Frame.of_axes(layer.shape, (batch, *spatial, features))
+    for eqn in layer.views:
+        if (view := views.forward(frame.view, eqn)) is None:
+            return None
+        frame = frame._replace(view=view)
+    return frame
+
+
+def _can_join(layer: Layer) -> bool:
+    reshaped = layer.upsampling or max(layer.params["lhs_dilation"]) > 1
+    plain = not reshaped and layer.params["batch_group_count"] == 1
+    return plain and dtype_of(layer.lhs.atom) == dtype_of(layer.result) == layer.dtype
+
+
+def _with_earlier_views(flow: Dataflow, layer: Layer, source: Source | None) -> Iterator[Source]:
+    for _ in range(REACH):
+        if not (source and isinstance(source.atom, Var)):
+            return
+        yield source
+        eqn = flow.free_maker(source.atom)
+        source = source.before(eqn, layer.lhs_shape) if eqn and is_view(eqn) else None
+
+
+def _is_read_later(flow: Dataflow, atom: Any, layer: Layer, layers: Mapping[int, Layer]) -> bool:
+    """By an add or a layer. Those give its gradient whole, where XLA may compute another reader's
+    on the fly."""
+    if atom.aval.weak_type or any(atom is other for other in layer.inputs[1:]):
+        return False
+
+    def reads(position: int) -> bool:
+        if position in layers:
+            return any(atom is other for other in layers[position].inputs)
+        return position not in flow.claimed and flow.eqns[position].primitive.name == "add"
+
+    return any(
+        reads(position) for position in flow.readers[atom] if position > max(layer.positions)
+    )

@@ -1,0 +1,42 @@
+"""A convolution and the moments of its result, as one call on an NVIDIA GPU."""
+
+from collections.abc import Sequence
+
+from jax import Array
+
+from .._model.problem import Problem
+from .._model.steps import Extent
+from .borders import corrects_borders
+from .gpu_path import call
+from .lax_steps import Operands
+from .rewrites import REWRITES, Rewrite
+from .rewrites.restatement import is_view
+from .route import sums_as_it_writes
+from .slicing import slice_up
+
+
+def convolve(
+    problem: Problem,
+    a: Array,
+    w: Array,
+    operands: Operands,
+    extent: Extent,
+    *,
+    devices: int,
+    rewrites: Sequence[Rewrite] = REWRITES,
+) -> list[Array] | None:
+    """The result, its sums and those of its squares. None if a pass of their own is better."""
+    if problem.lax_reason or problem.geometry.empty or corrects_borders(problem):
+        return None
+    for index, rewrite in enumerate(rewrites):
+        if restatement := rewrite(problem):
+            inner = problem.but(geometry=restatement.geometry)
+            if inner.result_shape != problem.result_shape:
+                return None
+            if not is_view(getattr(restatement, problem.result), problem.result_shape):
+                return None
+            a, w = (getattr(restatement, role)(x) for role, x in zip(problem.operands, (a, w)))
+            rest = rewrites[index + 1 :]
+            return convolve(inner, a, w, operands, extent, devices=devices, rewrites=rest)
+    slicing = slice_up(problem, devices)
+    return call(slicing, a, w, operands, extent) if slicing and sums_as_it_writes(problem) else None

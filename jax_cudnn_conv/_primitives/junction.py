@@ -1,0 +1,63 @@
+"""A layer that passes its input on to that input's other readers.
+
+Their gradient then comes back through the layer, whose dgrad adds it to its own as it writes. If
+the input is a relu's result, that relu's derivative is taken there too.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from .._model.problem import Problem
+from .._model.steps import Derivative, Extent
+from .common import keeping_64_bits
+from .convolution import convolve, input_names
+from .derivatives import saveable, tangents_of
+from .moments import convolve_with_moments
+from .parts import Named
+
+
+@jax.custom_jvp
+def relu_before_junction(z: Array) -> Array:
+    """Its derivative is left to the junction, which must be its only reader."""
+    return jax.nn.relu(z)
+
+
+@jax.custom_jvp
+def _rectified(a: Array) -> Array:
+    """The other half of that relu."""
+    return a
+
+
+relu_before_junction.defjvp(lambda z, dot: (relu_before_junction(z[0]), dot[0]))
+_rectified.defjvp(lambda a, dot: (_rectified(a[0]), jnp.where(a[0] > 0, dot[0], 0)))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def passing_on(problem: Problem, moments: Extent | None, inputs: Named) -> list[Array]:
+    """The result, its `moments` if it has any, and the input."""
+    return [*_results(problem, moments, inputs), inputs["a"]]
+
+
+def _results(problem: Problem, moments: Extent | None, inputs: Named) -> list[Array]:
+    alone = problem.but(junction=None)
+    return convolve_with_moments(alone, inputs, moments) if moments else convolve(alone, inputs)
+
+
+@partial(passing_on.defjvp, symbolic_zeros=True)
+@keeping_64_bits
+def _passing_on_jvp(problem: Problem, moments: Extent | None, primals: Any, given: Any) -> Any:
+    (inputs,), (given,) = primals, given
+    dots = {n: given[n] for n in input_names(problem) if not isinstance(given[n], SymbolicZero)}
+    if problem.junction == "relu":
+        inputs = inputs | {"a": _rectified(inputs["a"])}  # For the derivatives of this rule.
+    problem = problem.but(saved_at=Derivative(problem.epilogue, dots).saved_at)
+    found = saveable(_results(problem, moments, inputs))
+    results = [*(found if moments else found[:1]), inputs["a"]]
+    zeros: list[Any] = [SymbolicZero(jax.typeof(one).to_tangent_aval()) for one in results]
+    of_result, *of_input = tangents_of(problem, dots, inputs | {"saved": found[-1]})
+    return results, [of_result, *zeros[1:-1], *(of_input or zeros[-1:])]
