@@ -109,8 +109,7 @@ py::list streamed_kernels(const std::string& problem, int multiprocessors, int s
   if (auto c = streamed_config(Problem::parse(problem), {multiprocessors, shared_bytes})) {
     list.append(py::dict("name"_a = c->name(), "source"_a = c->source().text(),
                          "blocks"_a = c->blocks(multiprocessors), "threads"_a = c->tile.threads(),
-                         "shared_bytes"_a = c->shared_bytes(),
-                         "rows"_a = c->items() / c->target_blocks(),
+                         "shared_bytes"_a = c->shared_bytes(), "rows"_a = c->partial_rows(),
                          "arranged_bytes"_a = c->arranged_bytes(), "views"_a = views_of(c->tile)));
   }
   return list;

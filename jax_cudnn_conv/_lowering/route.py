@@ -84,9 +84,11 @@ def _widens_cheaply(problem: Problem) -> bool:
     g = problem.geometry
     last, steps = g.axes[-1], {(axis.stride, axis.dilation) for axis in g.axes}
     whole_slabs = max(g.channels, g.features) % _SLAB == 0
-    if not (problem.large and problem.dtype.itemsize == 2 and g.rank == 2 and whole_slabs):
+    in_our_kernels = problem.dtype.itemsize == 2 or problem.architecture.tma_and_wgmma
+    if not (problem.large and in_our_kernels and g.rank == 2 and whole_slabs):
         return False
-    if steps == {(2, 1)}:
+    patches = all(a.stride == a.window > 1 and a.dilation == 1 and not a.pad_low for a in g.axes)
+    if patches or steps == {(2, 1)}:
         return g.channels < g.features and not _forces_stencil(problem)
     return steps == {(1, 1)} and last.x % problem.vector == last.y % problem.vector == 0
 

@@ -61,6 +61,8 @@ AWKWARD = {
     "tf32_strided": tf32((2, 77, 32), (4,), 72, 2, activation="relu"),
     "tf32_grouped": tf32((2, 9, 10, 96), (2, 2), 32, groups=2, activation="tanh"),
     "tf32_up": tf32((2, 9, 7, 32), (2, 2), 24, 2, transposed=True),
+    "tf32_stem": tf32((2, 18, 16, 3), (4, 4), 32, 2, activation="relu"),
+    "tf32_odd_widths": tf32((2, 9, 7, 20), (2, 3), 36),
 }
 AWKWARD |= {
     f"{name}_with_steps": as_block(AWKWARD[name], **steps)

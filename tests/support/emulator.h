@@ -49,7 +49,7 @@ class Ranges {
 } readable;
 
 struct Meetings {
-  Rendezvous block, job, lanes[1024];
+  Rendezvous block, teams[2], lanes[1024];
 } meetings;
 
 void __syncthreads() { meetings.block.arrive_and_wait(Fibers::active->live); }

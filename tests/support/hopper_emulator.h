@@ -37,8 +37,8 @@ int swizzled(int offset, int line_bytes) { return offset ^ offset / 128 % (line_
 
 int warpgroup_index() { return threadIdx.x / 128; }
 template <int COUNT>
-void sync_job() {
-  meetings.job.arrive_and_wait(COUNT);
+void sync_team(int team = 0) {
+  meetings.teams[team].arrive_and_wait(COUNT);
 }
 
 struct Barrier {

@@ -105,7 +105,7 @@ class Gradient {
       int channel = i / VECTOR * SLAB + vector_ * VECTOR + i % VECTOR;
       if (threadIdx.x % 32 < VECTORS) by_warp[channel * WARPS + threadIdx.x / 32] = sum;
     }
-    sync_job<FEEDING>();
+    sync_team<FEEDING>();
     int first = DY_IS_SOURCE ? share.source : share.target;
     for (int i = threadIdx.x; i < SLABS * SLAB && first + i < CHANNELS; i += FEEDING) {
       float total = 0;
@@ -187,7 +187,7 @@ void feed(const Tensors& tensors, const Share& share) {
       if constexpr (Prologue::COUNT > 0) apply_prologue(stage.start);
       if (WRITES_BACK || (BIAS_GRAD && keeps)) gradient.form(stage.start);
       publish_shared();
-      sync_job<FEEDING>();
+      sync_team<FEEDING>();
       if (threadIdx.x == 0) {
         arrive(stage.ready);
         if (STORES_DZ && keeps) {

@@ -20,10 +20,10 @@ unsigned shared_address(int offset) { return __cvta_generic_to_shared(shared_byt
 // Through a shuffle, so that the compiler knows it to be the same for the whole warp.
 int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
-// Among the threads of one job. A kernel has only one job that does so.
+// Among COUNT threads that have the same `team`.
 template <int COUNT>
-void sync_job() {
-  asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory");
+void sync_team(int team = 0) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(COUNT) : "memory");
 }
 
 template <int FROM, int TO>

@@ -9,6 +9,8 @@ class Moments {
   float totals_[Unit::VECTORS][EACH] = {};
 
  public:
+  static constexpr int BYTES = 4 * 2 * WRITE_COLUMNS * sizeof(float);  // For each writer.
+
   // The unit holds its values as they were written.
   void add(const Unit& unit) {
 #pragma unroll
@@ -36,9 +38,9 @@ class Moments {
     }
   }
 
-  // Adds up the writers' warps through shared memory at `at`, into one of `rows` rows of each
-  // moment's partial sums. Writer i has had the columns of pass i % PASSES.
-  template <typename Sync>
+  // Adds up the warps of COUNT writers through shared memory at `at`, into one of `rows` rows of
+  // each moment's partial sums. Writer i has had the columns of pass i % PASSES.
+  template <int COUNT, typename Sync>
   void write(float* partials, int64 row, int64 rows, const Share& share, int writer, int at,
              Sync sync_writers) const {
     auto place = [at](int warp, int moment, int column) {
@@ -52,11 +54,11 @@ class Moments {
       *place(thread / 32, lane / 16, column) = totals_[i / EACH][i % EACH];
     }
     sync_writers();
-    for (unsigned i = thread; i < 2 * TARGET_BLOCK; i += 128 * WRITERS) {
+    for (unsigned i = thread; i < 2 * TARGET_BLOCK; i += 128 * COUNT) {
       int moment = i / TARGET_BLOCK, column = i % TARGET_BLOCK;
       float total = 0;
 #pragma unroll
-      for (int j = 0; j < 4 * WRITERS / PASSES; ++j) {
+      for (int j = 0; j < 4 * COUNT / PASSES; ++j) {
         int warp = (j / 4 * PASSES + column / WRITE_COLUMNS) * 4 + j % 4;
         total += *place(warp, moment, column % WRITE_COLUMNS);
       }

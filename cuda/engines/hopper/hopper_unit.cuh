@@ -37,6 +37,13 @@ void arrange_weights(const Element* weights, const Share& share, unsigned i, Ele
 
 Matrix arranged_weights(int start) { return {start, 16, 128, TARGET_BLOCK * 16}; }
 
+// Keeps the compiler from putting off a load until its use.
+void hold(unsigned& word) {
+  float held[1] = {__uint_as_float(word)};
+  pin(held);
+  word = __float_as_uint(held[0]);
+}
+
 // 64 pixels of one phase, and WRITE_COLUMNS of their channels.
 struct Unit {
   static constexpr int VECTORS = WRITE_COLUMNS / 4 / VECTOR;  // Of a thread, for each pixel.
@@ -63,34 +70,40 @@ struct Unit {
     }
   }
 
-  // Calls visit(half, vector, position, whether it is in the tensor) for each of a thread's
-  // vectors.
+  // Calls visit(vector, position, whether it is in the tensor) for one of a thread's two pixels.
+  template <typename Visit>
+  void for_each_vector_of(int half, const Share& share, const Place& place, Visit visit) const {
+    int eight = threadIdx.x % 128 / 32 * 2 + half, column = threadIdx.x % 32 / 4;
+    int within[3] = {0, Strip::FLAT ? 0 : eight, column + (Strip::FLAT ? 8 * eight : 0)};
+    unsigned pixel = place.sample;
+    bool inside = true;
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      int at = (place.at[axis] + strip.at[axis] + within[axis]) * TARGET_STEP[axis] +
+               PHASE_STARTS[phase][axis];
+      inside &= at < TARGET_SIZE[axis];
+      pixel = pixel * TARGET_SIZE[axis] + at;
+    }
+    constexpr int WIDTH = GROUPS * TARGET_CHANNELS;
+    int first = share.group * TARGET_CHANNELS + share.target + channel(0);
+    unsigned element = pixel * WIDTH + first, sample_start = pixel / SAMPLE_PIXELS * WIDTH;
+#pragma unroll
+    for (int vector = 0; vector < VECTORS; ++vector) {
+      bool real =
+          TARGET_CHANNELS % TARGET_BLOCK == 0 || share.target + channel(vector) < TARGET_CHANNELS;
+      int later = vector * 4 * VECTOR;
+      visit(vector, Position{int64(element) + later, sample_start, first + later}, inside && real);
+    }
+  }
+
+  // The same for both, as visit(half, ...).
   template <typename Visit>
   void for_each_vector(const Share& share, const Place& place, Visit visit) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int eight = threadIdx.x % 128 / 32 * 2 + half, column = threadIdx.x % 32 / 4;
-      int within[3] = {0, Strip::FLAT ? 0 : eight, column + (Strip::FLAT ? 8 * eight : 0)};
-      unsigned pixel = place.sample;
-      bool inside = true;
-#pragma unroll
-      for (int axis = 0; axis < 3; ++axis) {
-        int at = (place.at[axis] + strip.at[axis] + within[axis]) * TARGET_STEP[axis] +
-                 PHASE_STARTS[phase][axis];
-        inside &= at < TARGET_SIZE[axis];
-        pixel = pixel * TARGET_SIZE[axis] + at;
-      }
-      constexpr int WIDTH = GROUPS * TARGET_CHANNELS;
-      int first = share.group * TARGET_CHANNELS + share.target + channel(0);
-      unsigned element = pixel * WIDTH + first, sample_start = pixel / SAMPLE_PIXELS * WIDTH;
-#pragma unroll
-      for (int vector = 0; vector < VECTORS; ++vector) {
-        bool real =
-            TARGET_CHANNELS % TARGET_BLOCK == 0 || share.target + channel(vector) < TARGET_CHANNELS;
-        int later = vector * 4 * VECTOR;
-        visit(half, vector, Position{int64(element) + later, sample_start, first + later},
-              inside && real);
-      }
+      for_each_vector_of(half, share, place, [&](int vector, Position at, bool wanted) {
+        visit(half, vector, at, wanted);
+      });
     }
   }
 };

@@ -67,11 +67,6 @@ struct Turn : Unit {
 
   // Full operands come from memory while the products run.
   void request_operands(const Tensors& tensors, const Share& share, const Place& place) {
-    auto hold = [](unsigned& word) {
-      float held[1] = {__uint_as_float(word)};
-      pin(held);
-      word = __float_as_uint(held[0]);
-    };
     for_each_vector(share, place, [&](int half, int vector, Position at, bool wanted) {
       steps[half][vector].load<FULL>(tensors.operands, at, wanted);
       steps[half][vector].for_each_full_word(hold);
@@ -105,7 +100,7 @@ void write(const Tensors& tensors, const Share& share, int writer) {
   }
   // The stages are free once the other jobs have ended, which __syncthreads waits for too.
   if constexpr (MOMENTS) {
-    moments.write(static_cast<float*>(tensors.sums), share.worker, share.workers, share, writer, 0,
-                  [] { __syncthreads(); });
+    moments.write<WRITERS>(static_cast<float*>(tensors.sums), share.worker, share.workers, share,
+                           writer, 0, [] { __syncthreads(); });
   }
 }

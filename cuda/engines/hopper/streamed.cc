@@ -10,7 +10,7 @@
 namespace jcc {
 namespace {
 
-constexpr int64_t kSlotBarrierBytes = 16;
+constexpr int64_t kBarrierPairBytes = 16;
 constexpr int64_t kFeederRegisters = 32;
 
 int64_t bytes_before_barriers(const StreamedConfig& c) {
@@ -45,7 +45,7 @@ class StreamedEngine : public Engine {
     tensors.sums = b[kWorkspace] + config_.arranged_bytes();
     kernel_.launch(stream, blocks_, tile.threads(), tensors);
     if (!p.has(kMoments)) return;
-    sums_.run(stream, tensors.sums, 2 * moment_rows_, tile.tiles() * tile.phases() / moment_rows_,
+    sums_.run(stream, tensors.sums, 2 * moment_rows_, config_.partial_rows() / moment_rows_,
               tile.target_channels(), {{kMoments, Dtype::kFloat32}}, b);
   }
 
@@ -83,12 +83,12 @@ int64_t StreamedConfig::arranged_bytes() const {
 }
 
 int64_t StreamedConfig::workspace() const {
-  int64_t partials = 2 * tile.tiles() * tile.phases() * tile.target_channels() * sizeof(float);
+  int64_t partials = 2 * partial_rows() * tile.target_channels() * sizeof(float);
   return arranged_bytes() + tile.problem.has(kMoments) * partials;
 }
 
 int64_t StreamedConfig::shared_bytes() const {
-  return bytes_before_barriers(*this) + (box_slots + weight_slots) * kSlotBarrierBytes;
+  return bytes_before_barriers(*this) + (box_slots + weight_slots + 1) * kBarrierPairBytes;
 }
 
 std::pair<Table, std::vector<int64_t>> StreamedConfig::visits() const {
@@ -114,7 +114,8 @@ std::string StreamedConfig::name() const {
   std::string text = "streamed:";
   for (const HopperAxis& axis : tile.axes) text += std::to_string(axis.tile) + "x";
   return text + std::to_string(tile.target_block) + "_r" + std::to_string(tile.problem.rank) +
-         "_s" + std::to_string(box_slots) + "x" + std::to_string(weight_slots);
+         "_s" + std::to_string(box_slots) + "x" + std::to_string(weight_slots) + "_l" +
+         std::to_string(lead);
 }
 
 KernelSource StreamedConfig::source() const {
@@ -124,6 +125,8 @@ KernelSource StreamedConfig::source() const {
       .constants({
           {"BOX_SLOTS", box_slots},
           {"WEIGHT_SLOTS", weight_slots},
+          {"TEAMS", teams()},
+          {"LEAD", lead},
           {"BARRIERS_AT", bytes_before_barriers(*this)},
           {"FEEDER_REGISTERS", kFeederRegisters},
           {"WRITER_REGISTERS", (all_registers - kFeederRegisters) / tile.writers / 8 * 8},

@@ -45,6 +45,26 @@ struct Ring {
 using Boxes = Ring<0, SOURCE_BOX_BYTES, BOX_SLOTS, BARRIERS_AT>;
 using Weights = Ring<Boxes::END, SLAB_WEIGHT_BYTES, WEIGHT_SLOTS, Boxes::BARRIERS_END>;
 
+// Writers may form two teams. The second keeps an item's last LEAD steps until the first has done
+// them, so that each team multiplies while the other stores.
+constexpr int TEAM = WRITERS / TEAMS;
+struct Relay {
+  static constexpr int DONE = Weights::BARRIERS_END, SEEN = DONE + 8;
+  int parity = 0;
+
+  static void init() { init_barrier(DONE, 4 * TEAM), init_barrier(SEEN, 4 * TEAM); }
+  void hand_over() { meet(SEEN, parity ^ 1, DONE); }
+  void take_over() { meet(DONE, parity, SEEN); }
+
+ private:
+  void meet(int awaited, int awaited_parity, int answer) {
+    wait(awaited, awaited_parity);
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive(answer);
+    parity ^= 1;
+  }
+};
+
 // Neighbouring items read the same tile. Phases rotate, so that no block gets only the long ones.
 struct Item {
   Share share;
@@ -53,6 +73,8 @@ struct Item {
   explicit Item(unsigned i)
       : share{int(i % TARGET_BLOCKS * TARGET_BLOCK), 0, 0, int(i / TARGET_BLOCKS / PHASES), 1, 1},
         phase((i / TARGET_BLOCKS + share.worker) % PHASES) {}
+
+  int steps() const { return SLABS * (PHASE_VISITS[phase + 1] - PHASE_VISITS[phase]); }
 
   template <typename Visit>
   void for_each_step(Visit visit) const {
@@ -103,7 +125,26 @@ void add_products(Unit& unit, int source_at, int weights_at) {
   pin(unit.sums);
 }
 
+// The registers hold the full operands of half of the sums, so those loads are in flight together.
+void finish(const Tensors& tensors, const Share& share, Unit& unit) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Steps<VECTOR> steps[Unit::VECTORS];
+    unit.for_each_vector_of(half, share, share.place(0), [&](int vector, Position at, bool wanted) {
+      steps[vector].load<FULL>(tensors.operands, at, wanted);
+    });
+#pragma unroll
+    for (Steps<VECTOR>& one : steps) one.for_each_full_word(hold);
+    unit.for_each_vector_of(half, share, share.place(0), [&](int vector, Position at, bool wanted) {
+      steps[vector].load<CHANNEL | SAMPLE>(tensors.operands, at, wanted);
+      unit.store_vector<0>(tensors, steps[vector], half, vector, at, wanted);
+    });
+  }
+}
+
 void write(const Tensors& tensors, int writer) {
+  int team = writer / TEAM;
+  Relay relay;
   Boxes boxes;
   Weights weights;
   for (unsigned i = blockIdx.x; i < ITEMS; i += gridDim.x) {
@@ -112,7 +153,9 @@ void write(const Tensors& tensors, int writer) {
     unit.for_each_vector(item.share, item.share.place(0), [&](int, int, Position at, bool wanted) {
       if (wanted) Steps<VECTOR>::prefetch(tensors.operands, at.element);
     });
+    int before_relay = team == 1 ? max(0, item.steps() - LEAD) : -1;
     item.for_each_step([&](int, const int* visit) {
+      if (TEAMS > 1 && before_relay-- == 0) relay.take_over();
       int offset = visit[OFFSET], opens = visit[OPENS_BOX], closes = visit[CLOSES_BOX];
       if (opens) wait(boxes.landed(), boxes.parity);
       wait(weights.landed(), weights.parity);
@@ -121,17 +164,15 @@ void write(const Tensors& tensors, int writer) {
       weights.release();
       if (closes) boxes.release();
     });
-    auto finish = [&](int half, int vector, Position at, bool wanted) {
-      Steps<VECTOR> steps;
-      steps.load<CHANNEL | SAMPLE | FULL>(tensors.operands, at, wanted);
-      unit.store_vector<0>(tensors, steps, half, vector, at, wanted);
-    };
-    unit.for_each_vector(item.share, item.share.place(0), finish);
+    if (TEAMS > 1 && team == 0 && item.steps() > 0) relay.hand_over();
+    finish(tensors, item.share, unit);
     if constexpr (MOMENTS) {
       Moments moments;
       moments.add(unit);
-      moments.write(static_cast<float*>(tensors.sums), i / TARGET_BLOCKS, ITEMS / TARGET_BLOCKS,
-                    item.share, writer, Weights::END, [] { sync_job<128 * WRITERS>(); });
+      moments.write<TEAM>(static_cast<float*>(tensors.sums), i / TARGET_BLOCKS * TEAMS + team,
+                          ITEMS / TARGET_BLOCKS * TEAMS, item.share, writer % TEAM,
+                          Weights::END + team * TEAM * Moments::BYTES,
+                          [team] { sync_team<128 * TEAM>(team); });
     }
   }
 }
@@ -149,6 +190,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
   if (threadIdx.x == 0) {
     Boxes().init();
     Weights().init();
+    Relay::init();
     publish_shared();
   }
   __syncthreads();

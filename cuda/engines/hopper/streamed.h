@@ -10,15 +10,18 @@ struct StreamedConfig {
 
   HopperConfig tile;  // With one slab as its block of the source, and a strip for each writer.
   int64_t box_slots = 0, weight_slots = 0;
+  int64_t lead = 0;  // Steps. With none, the writers are one team.
 
   int64_t slabs() const { return ceil_div(tile.source_channels(), tile.source_slab); }
   int64_t target_blocks() const { return ceil_div(tile.target_channels(), tile.target_block); }
   int64_t items() const { return tile.tiles() * tile.phases() * target_blocks(); }
+  int64_t teams() const { return lead ? 2 : 1; }
+  int64_t partial_rows() const { return tile.tiles() * tile.phases() * teams(); }
   int64_t blocks(int64_t multiprocessors) const;
   int64_t slot_weight_bytes() const;
   int64_t arranged_bytes() const;
   int64_t arrange_blocks() const { return ceil_div(arranged_bytes() / 16, kArrangeThreads); }
-  // After the weights, the workspace has a row of partial moments for each tile and phase.
+  // After the weights, the workspace has the partial sums of the moments.
   int64_t workspace() const;
   int64_t shared_bytes() const;
 

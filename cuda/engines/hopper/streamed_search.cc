@@ -7,7 +7,8 @@ namespace jcc {
 namespace {
 
 constexpr int64_t kLineBytes = 128;
-constexpr int64_t kMinSlots = 2, kMaxSlots = 8;
+constexpr int kOpensBox = 3, kClosesBox = 4;  // Columns of VISITS.
+constexpr int64_t kMinSlots = 2, kMaxSlots = 8, kMaxLead = 4;
 // Bytes a clock for each multiprocessor.
 constexpr double kSharedRate = 128, kL2Rate = 32, kMemoryRate = 13;
 // Clocks.
@@ -36,7 +37,7 @@ double floor_clocks(const Problem& p, int64_t multiprocessors) {
 
 int64_t box_loads(const StreamedConfig& c) {
   int64_t count = 0;
-  for (const auto& visit : c.visits().first) count += visit[3];
+  for (const auto& visit : c.visits().first) count += visit[kOpensBox];
   return count;
 }
 
@@ -70,6 +71,17 @@ bool fill_rings(StreamedConfig& c, int64_t shared_bytes) {
              : grows(c.weight_slots) || grows(c.box_slots)) {
   }
   return true;
+}
+
+// The first team must get that far ahead on what the rings hold. A 1x1 layer gains nothing.
+int64_t longest_lead(const StreamedConfig& c) {
+  if (c.tile.writers % 2 || c.tile.problem.taps() == 1) return 0;
+  int64_t fewest = c.tile.problem.taps(), taps = 0;
+  for (const auto& visit : c.visits().first) {
+    taps = visit[kOpensBox] ? 1 : taps + 1;
+    if (visit[kClosesBox]) fewest = std::min(fewest, taps);
+  }
+  return std::min({kMaxLead, c.weight_slots - 1, c.box_slots * fewest});
 }
 
 // So that a tile can take several small samples.
@@ -109,6 +121,7 @@ std::optional<StreamedConfig> streamed_config(const Problem& p, HopperLimits lim
           joined ? joined->batch < p.batch && sample_pixels % shape[2] : p.rank < 3 && shape[0] > 1;
       if (mixes_samples && p.moments == Extent::kSample) continue;
       if (!cut_into_tiles(c.tile, shape) || !fill_rings(c, limits.shared_bytes)) continue;
+      c.lead = longest_lead(c);
       double cost = clocks(c, limits.multiprocessors);
       if (cost < least && c.workspace() <= p.workspace) least = cost, best = c;
     }

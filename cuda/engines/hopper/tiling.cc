@@ -13,7 +13,7 @@ bool suits_tensor_copies(const Problem& p) {
   if (p.op == Op::kBiasGrad || p.recomputes() || p.alignment < 16) return false;
   if (p.item_size() != 2 && (p.dtype != Dtype::kFloat32 || !p.tf32 || p.copies > 1)) return false;
   // A product sums over 32 bytes of channels, which must not reach into the next group's.
-  int64_t multiple = std::max<int64_t>(8, (p.groups > 1 ? 32 : 16) / p.item_size());
+  int64_t multiple = (p.groups > 1 ? 32 : 16) / p.item_size();
   auto too_wide = [](const Axis& a) {
     return a.stride > kMaxStride || a.reach() + a.pad_low + a.x > 1 << 30;
   };
