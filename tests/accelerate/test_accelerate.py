@@ -276,8 +276,7 @@ def test_implementation():
 
 def test_what_cudnn_cannot_take_is_left_and_listed():
     x, w = X.astype("int16"), W.astype("int16")
-    assert [row.reason for row in jcc.explain(jcc.accelerate(conv), x, w)] == [
-        "cuDNN does not take int16"
-    ]
+    (row,) = jcc.plan("H100", jcc.accelerate(conv), x, w)  # lax cannot run it on a GPU either.
+    assert row.reason == "cuDNN does not take int16"
     with pytest.raises(ValueError, match="does not take int16"):
         jcc.accelerate(conv, "cudnn")(x, w)

@@ -103,7 +103,8 @@ def test_statistics_across_devices(kind):
     with jax.set_mesh(mesh):
         args = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(INPUTS, specs)]
         step = jax.jit(jax.value_and_grad(energy(fast), (0, 1, 2, 3)))
-        assert "jax_cudnn_conv_totals" in str(step.trace(*args).jaxpr)
+        sums = "totals" if kind == AxisType.Explicit else "known_moments"
+        assert f"jax_cudnn_conv_{sums}" in str(step.trace(*args).jaxpr)
         assert_trees_close(step(*args), expected)
 
 
