@@ -39,6 +39,13 @@ double tolerance(const Problem& p) {
   return summation;
 }
 
+// How much the steps can magnify an error in the sum.
+double steepness(const Problem& p) {
+  double product = 1;
+  for (const Step& step : p.epilogue) product *= std::max(1.0, std::abs(step.constant));
+  return product;
+}
+
 int64_t bytes_needed(const Problem& problem) {
   int64_t total = problem.workspace + kMaxSamples * sizeof(double);
   for (const auto& operands : {problem.inputs(), problem.outputs()}) {
@@ -199,6 +206,7 @@ double Trial::excess(const Values& found, const Values& expected) const {
     double typical = over_pixels ? std::sqrt(DirectEngine::terms(problem_.linear(Op::kWgrad))) : 1;
     double widening = double(problem_.operand(kY).shape.back()) / problem_.operand(kX).shape.back();
     typical *= role == kDx ? std::sqrt(std::max(1.0, widening)) : 1.0 / 3;
+    typical *= steepness(problem_);
     double allowed = role == kMoments ? kMomentsTolerance : tolerance(problem_);
     if (role == kMoments)
       typical = std::sqrt(problem_.values().elements() / outputs[output].elements() + 1);

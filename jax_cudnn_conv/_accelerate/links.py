@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import conv_general_dilated_p
+from jax.sharding import PartitionSpec
 
 from .._api.general import is_weight_gradient
 from .._model.dtypes import GPU_DTYPES, sum_dtype
@@ -46,7 +47,8 @@ class Links:
         if any(step.kind != "add" for step in layer.after) or _frame_of(layer) != frame:
             return []
         shape = (1, *frame.shape[: extent == "sample"], frame.shape[-1])
-        aval = value.aval.update(shape=shape, dtype=sum_dtype(layer.dtype), sharding=None)
+        whole = value.aval.sharding.update(spec=PartitionSpec())
+        aval = value.aval.update(shape=shape, dtype=sum_dtype(layer.dtype), sharding=whole)
         layer.moments, layer.sums = extent, [Var(aval), Var(aval)]
         return list(layer.sums)
 

@@ -97,7 +97,7 @@ void load_box(const TensorMap& map, Corner corner, int to, int barrier) {
 
 void load_bytes(const void* from, int bytes, int to, int barrier) {
   for (int i = 0; i < bytes; i += 16)
-    load_or_zero<16>(static_cast<const char*>(from) + i, true, shared<Words<16>>(to + i)->word);
+    load_or_zero<16>(static_cast<const char*>(from) + i, true, *shared<unsigned[4]>(to + i));
   advance(barrier, 0, -bytes);
 }
 

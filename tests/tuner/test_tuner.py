@@ -206,6 +206,17 @@ def test_a_wrong_engine_is_dropped_with_a_warning(tmp_path):
     assert err.count("jax_cudnn_conv warning: dropped stencil") == 1
 
 
+def test_a_steep_slope_makes_no_engine_disagree(tmp_path):
+    code = """
+        from tests.tuner.test_tuner import *
+        steep = as_block(Case((9, 32, 40), (4,), 72), constant=3.0, **STEPS)
+        steep.but(dtype="bfloat16").check()
+        with jax.enable_x64():
+            steep.but(dtype="float64").check()
+    """
+    assert "disagrees" not in run_python(code, JAX_CUDNN_CONV_CACHE_DIR=tmp_path)[1]
+
+
 REPORT = """
     from tests.tuner.test_tuner import *
     for case in (DENSE, DEPTHWISE.but(x=(2, 1, 8, 64), window=(1, 1))):
