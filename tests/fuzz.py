@@ -27,6 +27,7 @@ from .support.blocks import Block, random_block
 from .support.cases import (
     as_if_borders_were_far_apart,
     as_if_copies_were_large,
+    as_if_expansions_were_large,
     as_if_large,
     assert_close,
     normal,
@@ -130,20 +131,22 @@ def normalised(case):
     channels = (case.x[-1], 8 * case.x[-1], 64 + 8 * case.x[-1])[case.features % 3]
     shape = (*case.x[:-1], channels)
     groups = (None, 1, channels)[sum(shape) % 3]
+    copies = 1 + (case.dtype == "bfloat16" and not groups)  # With two, the norm is folded.
 
     def block(x, scale, shift):
         copy = jnp.eye(channels).reshape(*[1] * case.rank, channels, channels)
-        y = norms.block(x, copy, scale, shift, groups=groups, centred=len(x) % 2)
-        y = y + x
+        y = norms.block(x, jnp.tile(copy, copies), scale, shift, groups=groups, centred=len(x) % 2)
+        y = y + jnp.tile(x, copies)
         return y * jax.nn.sigmoid(y.mean(range(1, y.ndim - 1), keepdims=True))
 
     def step(fn, dy, *inputs):
         y, pullback = jax.vjp(fn, *inputs)
         return y, *pullback(dy)
 
-    dy, x = (normal(seed, *shape, dtype=case.dtype) for seed in range(2))
-    inputs = dy, x, *(1 + normal(seed, channels, scale=0.2) for seed in (2, 3))
-    with jax.default_matmul_precision("highest"):
+    dy = normal(0, *shape[:-1], copies * channels, dtype=case.dtype)
+    x = normal(1, *shape, dtype=case.dtype)
+    inputs = dy, x, *(1 + normal(seed, copies * channels, scale=0.2) for seed in (2, 3))
+    with jax.default_matmul_precision("highest"), as_if_expansions_were_large():
         found = jax.jit(partial(step, jcc.accelerate(block)))(*inputs)
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(partial(step, block))(*map(np.float64, inputs))

@@ -16,6 +16,7 @@ from .dataflow import REACH, Dataflow
 from .equations import AFFINE_KINDS, CAST, dtype_of, is_placed_alike, is_view, shape_of
 from .frames import Frame
 from .layer import FoundStep
+from .norm_passes import Sum, Sums
 from .sources import Source, is_widening, operand_source
 from .views import View
 
@@ -74,6 +75,24 @@ class Branches:
             elif value in parents:
                 yield value
 
+    def passes(self) -> Iterator[tuple[Sequence[FoundStep], list[int], Sums]]:
+        """The reductions with their positions, by their steps. Those of x and x * x go together."""
+        groups: list[tuple[Sequence[FoundStep], list[int]]] = []
+        for position in sorted(self.sums):
+            steps: Sequence[FoundStep] = self.values[self.sums[position]].steps
+            steps = () if _are_same(steps, [FoundStep("square")]) else steps
+            group = next((own for known, own in groups if _are_same(known, steps)), None)
+            if group is None:
+                groups.append((steps, group := []))
+            group.append(position)
+        for steps, positions in groups:
+            yield steps, positions, Sums(tuple(map(self._sum, positions)))
+
+    def _sum(self, position: int) -> Sum:
+        eqn, branch = self.flow.eqns[position], self.values[self.sums[position]]
+        axes = tuple(eqn.params["axes"])
+        return Sum(branch.view, axes, dtype_of(eqn.outvars[0]), bool(branch.steps))
+
     def _follow(self, value: Var) -> None:
         if value in self.ends:
             return
@@ -126,7 +145,7 @@ class Branches:
 
     def _square(self, eqn: JaxprEqn, own: Sequence[Var]) -> FoundStep | None:
         name, first, last = eqn.primitive.name, self.values[own[0]], self.values[own[-1]]
-        alike = first.view == last.view and are_same(first.steps, last.steps)
+        alike = first.view == last.view and _are_same(first.steps, last.steps)
         squares = (
             name == "square"
             or (name == "integer_pow" and eqn.params["y"] == 2)
@@ -154,5 +173,5 @@ class Branches:
         return not any(self.frame.is_spatial(part) for parts in view for part in parts)
 
 
-def are_same(first: Sequence[FoundStep], second: Sequence[FoundStep]) -> bool:
+def _are_same(first: Sequence[FoundStep], second: Sequence[FoundStep]) -> bool:
     return len(first) == len(second) and all(a.is_same(b) for a, b in zip(first, second))

@@ -47,10 +47,12 @@ class Dataflow:
         return isinstance(atom, Var) and atom in self._tangents
 
     def is_free(self, position: int) -> bool:
+        return position not in self.claimed and self.is_like_anchor(position)
+
+    def is_like_anchor(self, position: int) -> bool:
         """A layer runs in one context, and reads its inputs late, so not after their donation."""
         return (
-            position not in self.claimed
-            and self.eqns[position].ctx == self.eqns[self.anchor].ctx
+            self.eqns[position].ctx == self.eqns[self.anchor].ctx
             and self._donations[position] == self._donations[self.anchor]
         )
 

@@ -42,13 +42,13 @@ def take_epilogue(flow: Dataflow, layer: Layer) -> None:
         layer.positions += link.positions
         if is_view(eqn := flow.eqns[link.positions[-1]]):
             layer.views.append(eqn)
-    layer.after = [link.step for link in links if link.step]
+    layer.after = [*layer.after, *(link.step for link in links if link.step)]
 
 
 def _chain(flow: Dataflow, layer: Layer) -> list[_Link]:
     links: list[_Link] = []
     value = layer.result
-    view: View | None = views.whole(layer.shape)
+    view: View | None = layer.result_view or views.whole(layer.shape)
     dtypes = (layer.dtype, sum_dtype(layer.dtype))
     while len(links) < REACH and dtype_of(value) in dtypes:
         position = flow.only_reader(value)
@@ -68,7 +68,7 @@ def _chain(flow: Dataflow, layer: Layer) -> list[_Link]:
             break
         if link.step and not is_placed_alike(link.result, value):
             break
-        if link.step and sum(bool(earlier.step) for earlier in links) == MAX_STEPS:
+        if link.step and len(layer.after) + sum(bool(one.step) for one in links) == MAX_STEPS:
             break
         links.append(link)
         value = link.result

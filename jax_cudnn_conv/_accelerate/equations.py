@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
 from jax.extend.core.primitives import conv_general_dilated_p
+from jax.sharding import PartitionSpec
 
 from .._model.geometry import Shape
 
@@ -133,6 +134,12 @@ class _Deferred(Primitive):
 
 
 _deferred_p = _Deferred("jax_cudnn_conv_deferred")
+
+
+def var_like(var: Any, shape: Shape, dtype: Any) -> Var:
+    """On the same mesh, which has no Explicit axes, and varying as it does."""
+    whole = var.aval.sharding.update(spec=PartitionSpec())
+    return Var(var.aval.update(shape=shape, dtype=dtype, sharding=whole))
 
 
 def defer(eqn: JaxprEqn, function: Any, **changes: Any) -> JaxprEqn:

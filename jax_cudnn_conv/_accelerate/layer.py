@@ -17,6 +17,7 @@ from .._model.steps import Extent
 from . import views
 from .equations import bind, dtype_of, shape_of
 from .sources import Source
+from .views import View
 
 
 class FoundStep(NamedTuple):
@@ -67,6 +68,8 @@ class Layer:
     moments: Extent | None = None
     sums: Sequence[Var] = ()  # Those of `moments`.
     junction: Junction | None = None
+    before_junction: bool = False  # As in `Fusion`.
+    result_view: View | None = None  # To give the fused result, before `views`.
 
     @classmethod
     def of(cls, eqn: JaxprEqn, position: int) -> "Layer":
@@ -90,27 +93,39 @@ class Layer:
         """A junction defines its input again, so that all later equations read it from there."""
         return [self.result, *self.sums, *[self.lhs.atom] * bool(self.junction)]
 
-    def run(
-        self, implementation: str | None, lhs: Array, rhs: Array, *operands: Array
-    ) -> list[Array]:
-        is_viewed = (lhs.shape, self.lhs.view) != (self.lhs_shape, views.whole(self.lhs_shape))
-        if is_viewed:
+    def arguments(
+        self, lhs: Array, rhs: Array, *operands: Array
+    ) -> tuple[Array, Array, list[Applied], list[Applied]]:
+        """From `inputs`: the convolution's own two, and the steps before and after it."""
+        if self._is_viewed:
             lhs = views.arrange(lhs, self.lhs.view, self.lhs_shape)
         for view in self.rhs_views:
             rhs = bind(view, rhs)
-        if rhs.ndim < lhs.ndim:  # A dense layer's have no window.
+        if rhs.ndim < lhs.ndim:  # A matrix has no window.
             rhs = jnp.expand_dims(rhs, range(rhs.ndim, lhs.ndim))
         given = iter(operands)
         before, after = ([self._applied(s, given) for s in v] for v in (self.before, self.after))
-        fusion = Fusion(before, after, dtype_of(self.result), self.moments, self.junction)
+        return lhs, rhs, before, after
+
+    def run(self, implementation: str | None, *inputs: Array) -> list[Array]:
+        lhs, rhs, before, after = self.arguments(*inputs)
+        links = self.moments, self.junction, self.before_junction
+        fusion = Fusion(before, after, dtype_of(self.result), *links)
         result, *rest = general.run(
             lhs.astype(self.dtype), rhs, self.params, fusion, implementation, self.upsampling
         )
+        if self.result_view is not None:
+            result = views.restore(result, self.result_view)
         for view in self.views:
             result = bind(view, result)
-        if self.junction and is_viewed:
+        if self.junction and self._is_viewed:
             rest[-1] = views.restore(rest[-1], self.lhs.view)
         return [result, *rest]
+
+    @property
+    def _is_viewed(self) -> bool:
+        stored = shape_of(self.lhs.atom), self.lhs.view
+        return stored != (self.lhs_shape, views.whole(self.lhs_shape))
 
     def _applied(self, step: FoundStep, operands: Iterator[Array]) -> Applied:
         features = self.params["dimension_numbers"].out_spec[1]

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import conv_general_dilated_p
-from jax.sharding import PartitionSpec
 
 from .._api.general import is_weight_gradient
 from .._model.dtypes import GPU_DTYPES, sum_dtype
 from .._model.steps import Extent
 from . import views
 from .dataflow import REACH, Dataflow
-from .equations import dtype_of, is_view
+from .equations import dtype_of, is_view, var_like
 from .frames import Frame
 from .layer import Layer
 from .prologue import before_views
@@ -39,17 +38,29 @@ class Links:
                     flow.add_reader(max(layer.positions), [source.atom])
                     break
 
+    def maker_of(self, value: Var, frame: Frame) -> Layer | None:
+        """The layer, if it has that frame and its steps only add."""
+        layer = self._makers.get(value)
+        if not layer or layer.before or dtype_of(value) != layer.dtype or _frame_of(layer) != frame:
+            return None
+        return layer if all(step.kind == "add" for step in layer.after) else None
+
+    def release(self, layer: Layer) -> None:
+        """From all its links, since it is about to become another layer."""
+        self._first_junctions = {
+            value: first for value, first in self._first_junctions.items() if first[0] is not layer
+        }
+        layer.junction = None
+        del self._makers[layer.result]
+
     def moments_of(self, value: Var, frame: Frame, extent: Extent) -> list[Var]:
         """The two sums, if the layer that makes the value can give them."""
-        layer = self._makers.get(value)
-        if not layer or layer.before or layer.moments or dtype_of(value) != layer.dtype:
-            return []
-        if any(step.kind != "add" for step in layer.after) or _frame_of(layer) != frame:
+        layer = self.maker_of(value, frame)
+        if not layer or layer.moments:
             return []
         shape = (1, *frame.shape[: extent == "sample"], frame.shape[-1])
-        whole = value.aval.sharding.update(spec=PartitionSpec())
-        aval = value.aval.update(shape=shape, dtype=sum_dtype(layer.dtype), sharding=whole)
-        layer.moments, layer.sums = extent, [Var(aval), Var(aval)]
+        layer.moments = extent
+        layer.sums = [var_like(value, shape, sum_dtype(layer.dtype)) for _ in range(2)]
         return list(layer.sums)
 
     def takes_relu(self, result: Var) -> bool:

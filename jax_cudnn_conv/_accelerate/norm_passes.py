@@ -64,7 +64,11 @@ class Sums:
             found = [passes.total(data, applied, self.by_sample)] * 2
         else:
             found = passes.moments(data, self.by_sample, known)
-        left = {data.x.ndim - 1, *[0] * (len(found[0]) > 1)}
+        return self.finish(found, data.x.ndim)
+
+    def finish(self, found: Sequence[Array], rank: int) -> list[Array]:
+        """From the totals over space of a frame's values, without the steps and after them."""
+        left = {rank - 1, *[0] * (len(found[0]) > 1)}
 
         def finish(one: Sum) -> Array:
             view = tuple(tuple(part for part in parts if part.axis in left) for parts in one.view)

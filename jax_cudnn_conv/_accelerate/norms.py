@@ -14,20 +14,20 @@ from .._model.dtypes import GPU_DTYPES, sum_dtype
 from .._model.steps import Step, Steps
 from . import views
 from .activations import activation_after
-from .branches import Branch, Branches, are_same
+from .branches import Branch, Branches
 from .dataflow import Dataflow
 from .equations import defer, dtype_of, shape_of
+from .expansions import fold_norm
 from .frames import Frames
 from .layer import FoundStep
 from .links import Links
-from .norm_passes import Job, Sum, Sums, Written, add_residual, run_pass, widened
+from .norm_passes import Job, Sums, Written, add_residual, run_pass, widened
 from .sources import Source, is_widening
 
 Changes = dict[int, list[JaxprEqn]]
 
 # With fewer positions in a sample, its sums take more memory than its values.
 _MIN_POSITIONS = 16
-_SQUARE = [FoundStep("square")]
 
 
 def replace_norms(flow: Dataflow, frames: Frames, links: Links) -> Changes:
@@ -46,7 +46,7 @@ def replace_norms(flow: Dataflow, frames: Frames, links: Links) -> Changes:
         while tree.sums and (better := set(tree.better_ends())):
             tree = Branches(flow, root, frame, ends := ends | better)
         if _is_worth_taking(tree):
-            changes |= _replace(tree, links)
+            changes |= fold_norm(tree, links) or _replace(tree, links)
     return changes
 
 
@@ -88,9 +88,8 @@ def _replace(tree: Branches, links: Links) -> Changes:
     for value in results:
         branch = tree.values[value]
         put(branch.positions[-1], branch.steps, Written(branch.view, dtype_of(value)), [value])
-    for steps, positions in _passes(tree):
-        sums = tuple(_sum(flow.eqns[at], tree.values[tree.sums[at]]) for at in positions)
-        put(positions[0], steps, Sums(sums), [flow.eqns[at].outvars[0] for at in positions])
+    for steps, positions, sums in tree.passes():
+        put(positions[0], steps, sums, [flow.eqns[at].outvars[0] for at in positions])
     first = min(removed)
     widening = defer(flow.eqns[first], widened, invars=[root], outvars=[wide])
     changes[first].insert(0, widening)
@@ -98,23 +97,6 @@ def _replace(tree: Branches, links: Links) -> Changes:
     for value in results:
         changes |= _after_residual(flow, value, links)
     return changes
-
-
-def _sum(eqn: JaxprEqn, branch: Branch) -> Sum:
-    return Sum(branch.view, tuple(eqn.params["axes"]), dtype_of(eqn.outvars[0]), bool(branch.steps))
-
-
-def _passes(tree: Branches) -> list[tuple[Sequence[FoundStep], list[int]]]:
-    """The reductions, grouped by their steps. Those of x and of x * x go together."""
-    groups: list[tuple[Sequence[FoundStep], list[int]]] = []
-    for position in sorted(tree.sums):
-        steps: Sequence[FoundStep] = tree.values[tree.sums[position]].steps
-        steps = () if are_same(steps, _SQUARE) else steps
-        group = next((own for known, own in groups if are_same(known, steps)), None)
-        if group is None:
-            groups.append((steps, group := []))
-        group.append(position)
-    return groups
 
 
 def _after_residual(flow: Dataflow, value: Var, links: Links) -> Changes:

@@ -36,6 +36,18 @@ def name_arguments(traced: Captured, args: Any, kwargs: Any) -> None:
             mode.value.names[var] = "/".join(keys)
 
 
+def in_name_of(
+    run: Callable[..., Any], flow: Dataflow, layer: Layer, new_weights: Var
+) -> Callable[..., Any]:
+    """For work that prepares a layer's new weights, which keep the name of the old."""
+    notes, names = mode.value.notes, mode.value.names
+    if notes is None or not (name := names.get(_origin(flow, layer.rhs))):
+        return run
+    scope = f"{SCOPE}{next(_numbers)}"
+    notes[scope], names[new_weights] = Note(name), name
+    return jax.named_scope(scope)(run)
+
+
 def noted(run: Callable[..., Any], flow: Dataflow, layer: Layer) -> Callable[..., Any]:
     notes, names = mode.value.notes, mode.value.names
     if notes is None:

@@ -80,7 +80,10 @@ def substitute(implementation: str | None, jaxpr: Any, tangents: int = 0) -> Any
     links = Links(flow, layers if implementation is None else ())
     changes |= replace_norms(flow, frames, links) | replace_pools(flow, frames)
     for layer in layers:
-        changes |= _replace_layer(flow, layer, implementation)
+        run = noted(partial(_run_layer, layer, implementation), flow, layer)
+        new = defer(flow.eqns[layer.anchor], run, invars=layer.inputs, outvars=layer.outputs)
+        changes |= {position: changes.get(position, []) for position in layer.positions}
+        changes[max(layer.positions)].append(new)
     return jaxpr.replace(eqns=close_jits(spans, changes, jaxpr.outvars))
 
 
@@ -112,14 +115,6 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
     elif has_integer_engines(flow, layer):
         layer.params["declined"] = IN_LAX
     return layer
-
-
-def _replace_layer(
-    flow: Dataflow, layer: Layer, implementation: str | None
-) -> dict[int, list[JaxprEqn]]:
-    run = noted(partial(_run_layer, layer, implementation), flow, layer)
-    new = defer(flow.eqns[layer.anchor], run, invars=layer.inputs, outvars=layer.outputs)
-    return {position: [] for position in layer.positions} | {max(layer.positions): [new]}
 
 
 def _run_layer(layer: Layer, implementation: str | None, *inputs: Array) -> list[Array]:

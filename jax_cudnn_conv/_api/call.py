@@ -15,7 +15,7 @@ from .._lowering.slicing import MAX_BYTES
 from .._model.geometry import Shape
 from .._model.problem import Problem
 from .._model.steps import Extent, Step, operand_name
-from .._primitives.junction import passing_on
+from .._primitives.junction import layer_before_junction, passing_on
 from .._primitives.layer import layer
 from .._primitives.moments import convolve_with_moments
 from .._primitives.written import with_gradient_written
@@ -82,6 +82,7 @@ class Call:
     layouts: tuple[Layout, Layout, Layout]  # Of the two operands and the result.
     out_sharding: OutSharding = None
     moments: Extent | None = None
+    before_junction: bool = False
 
     def __post_init__(self) -> None:
         problem, g = self.problem, self.problem.geometry
@@ -152,7 +153,7 @@ def _results(call: Call, inputs: dict[str, Array]) -> list[Array]:
         return passing_on(call.problem, call.moments, inputs)
     if call.moments:
         return convolve_with_moments(call.problem, inputs, call.moments)
-    return [layer(call.problem, inputs)]
+    return [(layer_before_junction if call.before_junction else layer)(call.problem, inputs)]
 
 
 def _specs(call: Call, mesh: AbstractMesh | None, a: Array, b: Array) -> list[Spec]:

@@ -38,6 +38,8 @@ class Fusion(NamedTuple):
     dtype: jnp.dtype | None = None  # Of the result, if not the data's.
     moments: Extent | None = None  # The steps then only add, and the result has the data's dtype.
     junction: Junction | None = None
+    # The steps are adds and then a relu, whose derivative the next layer's junction takes.
+    before_junction: bool = False
 
 
 def run_fused(
@@ -68,7 +70,8 @@ def run_fused(
     if _loses_to_lax(problem, layouts[0]):
         problem = problem.but(implementation="xla", declined=_CHANNEL_FIRST_FLOAT64)
     operands = [one.operand for one in fusion.after]
-    y, *rest = convolution(Call(problem, layouts, out_sharding, fusion.moments), a, b, operands)
+    call = Call(problem, layouts, out_sharding, fusion.moments, fusion.before_junction)
+    y, *rest = convolution(call, a, b, operands)
     return [y.astype(wanted), *rest]
 
 

@@ -37,6 +37,24 @@ relu_before_junction.defjvp(lambda z, dot: (relu_before_junction(z[0]), dot[0]))
 _rectified.defjvp(lambda a, dot: (_rectified(a[0]), jnp.where(a[0] > 0, dot[0], 0)))
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def layer_before_junction(problem: Problem, inputs: Named) -> Array:
+    """Its steps are adds, and then such a relu."""
+    return convolve(problem, inputs)[0]
+
+
+@partial(layer_before_junction.defjvp, symbolic_zeros=True)
+@keeping_64_bits
+def _layer_before_junction_jvp(problem: Problem, primals: Any, given: Any) -> Any:
+    (inputs,), adds = primals, problem.until(len(problem.epilogue) - 1)
+    (y,) = saveable([layer_before_junction(problem, inputs)])
+    return y, tangents_of(adds, _moving(problem, *given), inputs)[0]
+
+
+def _moving(problem: Problem, given: Named) -> Named:
+    return {n: given[n] for n in input_names(problem) if not isinstance(given[n], SymbolicZero)}
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def passing_on(problem: Problem, moments: Extent | None, inputs: Named) -> list[Array]:
     """The result, its `moments` if it has any, and the input."""
@@ -51,8 +69,7 @@ def _results(problem: Problem, moments: Extent | None, inputs: Named) -> list[Ar
 @partial(passing_on.defjvp, symbolic_zeros=True)
 @keeping_64_bits
 def _passing_on_jvp(problem: Problem, moments: Extent | None, primals: Any, given: Any) -> Any:
-    (inputs,), (given,) = primals, given
-    dots = {n: given[n] for n in input_names(problem) if not isinstance(given[n], SymbolicZero)}
+    (inputs,), dots = primals, _moving(problem, *given)
     if problem.junction == "relu":
         inputs = inputs | {"a": _rectified(inputs["a"])}  # For the derivatives of this rule.
     problem = problem.but(saved_at=Derivative(problem.epilogue, dots).saved_at)

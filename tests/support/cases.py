@@ -41,6 +41,10 @@ def as_if_copies_were_large():
     return mock.patch("jax_cudnn_conv._lowering.route._LONE_COPY_BYTES", 1)
 
 
+def as_if_expansions_were_large():
+    return mock.patch("jax_cudnn_conv._accelerate.expansions._MIN_BYTES_GAINED", 0)
+
+
 def as_if_borders_were_far_apart():
     return mock.patch.multiple(
         "jax_cudnn_conv._lowering.borders", _MIN_BYTES=0, _MIN_SHORTENING=1.1

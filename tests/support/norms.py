@@ -1,7 +1,10 @@
 """Blocks with norms, and what `accelerate` makes of them."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import jax_cudnn_conv as jcc
@@ -72,6 +75,18 @@ def assert_same(fn, *args, kind="float32"):
     found, expected = (compiled(with_gradients(f))(*args) for f in (jcc.accelerate(fn), fn))
     assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
     assert_trees_close(found, expected, kind)
+
+
+def assert_as_accurate_as_lax(fn, *args, transformation=lambda fn, *a: with_gradients(fn)(*a)):
+    """Each result's error against float64 is within twice that of lax, or of one rounding."""
+    found, plain = (compiled(partial(transformation, f))(*args) for f in (jcc.accelerate(fn), fn))
+    assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, plain)
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        exact = compiled(partial(transformation, fn))(*map(np.float64, args))
+    for own, theirs, wanted in zip(*map(jax.tree.leaves, (found, plain, exact))):
+        error, bound = (np.linalg.norm(np.float64(v) - np.float64(wanted)) for v in (own, theirs))
+        rounding = float(jnp.finfo(args[0].dtype).eps) / 4 * np.linalg.norm(np.float64(wanted))
+        assert error <= 2 * max(bound, rounding)
 
 
 def problems_of(fn, *args):
