@@ -15,8 +15,8 @@ from .epilogue import take_epilogue
 from .equations import Dense, dtype_of, shape_of
 from .frames import Frames
 from .layer import Layer
-from .prologue import take_float32_weights
 from .sources import Source
+from .weights import take_weights
 
 # With more, the products take so long that cuBLAS's lead could outweigh the passes that are saved.
 _MAX_CHANNELS = 1024
@@ -50,6 +50,6 @@ def match_dense(flow: Dataflow, frames: Frames, position: int) -> Layer | None:
     layer = Layer(
         params, source, shape, weights, shape_of(result), result, [position], dtype_of(data)
     )
-    take_float32_weights(flow, layer)
+    take_weights(flow, layer)
     take_epilogue(flow, layer)
     return layer if any(step.kind in ACTIVATIONS for step in layer.after) else None

@@ -1,4 +1,4 @@
-"""Takes what precedes a convolution: padding, upsampling, an activation and the weights' cast."""
+"""Takes what precedes a convolution: padding, upsampling and an activation."""
 
 from math import prod
 
@@ -12,24 +12,12 @@ from . import views
 from .activations import activation_before
 from .borders import as_copying_pad
 from .dataflow import REACH, Dataflow
-from .equations import RETYPINGS, dtype_of, has_static_shape, is_broadcast, is_view, shape_of
+from .equations import dtype_of, has_static_shape, is_broadcast, is_view, shape_of
 from .indexing import Pad, as_zero_pad, repeats_of
 from .layer import Layer
 from .sources import Source, is_narrowing
 
 _MAX_FACTOR = 8  # The folded window grows with it, as when a vector is tiled over an image.
-
-
-def take_float32_weights(flow: Dataflow, layer: Layer) -> None:
-    atom, between = layer.rhs, list[JaxprEqn]()
-    while len(between) < REACH and (eqn := flow.free_maker(atom)):
-        if is_narrowing(eqn):
-            layer.rhs, layer.rhs_views = eqn.invars[0], between[::-1]
-            return
-        if not (is_view(eqn) or eqn.primitive.name in ("rev", *RETYPINGS)):
-            return
-        between.append(eqn)
-        atom = eqn.invars[0]
 
 
 def take_padding(flow: Dataflow, layer: Layer) -> None:

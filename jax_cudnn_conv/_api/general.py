@@ -105,7 +105,8 @@ def run(
 ) -> list[Array]:
     """The results of `run_fused`. A weight gradient takes no steps.
 
-    `rhs` may be the float32 original of 16-bit weights.
+    `rhs` may be the float32 original of 16-bit weights. With the parameter `window_reversed`, a
+    transposed layer's window is still to be reversed.
     `repeats` says how often each pixel of `lhs` is repeated first, on each spatial axis.
     """
     dtype = jnp.dtype(lhs.dtype)
@@ -155,6 +156,7 @@ def run(
             False,
         )
         weights = Layout.of_weights(rhs_spec, reversed_direction=True)
+        weights = replace(weights, flipped=not params.get("window_reversed"))
         g = Geometry(batch, features, channels, axes, groups)
         return call("dgrad", g, (data, weights, out), lhs, rhs)
     axes = axes_as_written(lhs, rhs, params)

@@ -11,6 +11,7 @@ import jax_cudnn_conv as jcc
 
 from ..support.cases import assert_close, normal
 from ..support.norms import assert_same, conv, normalised, problems_of
+from ..support.platforms import cuda_text
 
 pytestmark = pytest.mark.usefixtures("gpu_lowering")
 
@@ -106,3 +107,26 @@ def test_parts_of_dw_that_cancel_are_added_before_they_are_rounded():
     assert strides_if_transposed(fn, W) == (2, 2)
     (exact,) = jax.vjp(lambda w: conv(resized(x, 2, 2), w), W)[1](dy.astype(jnp.float32))
     assert_close(jax.vjp(jcc.accelerate(fn), W)[1](dy)[0], exact)
+
+
+def transposed(x, w, strides=(1, 1)):
+    numbers = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(x, w, strides, [(1, 2)] * 2, (2, 2), None, numbers)
+
+
+# With how many reversals are left in the program.
+REVERSED = {
+    "window": (lambda x, w: transposed(x, jnp.flip(w, (0, 1))), 0),
+    "among_views": (lambda x, w: transposed(x, jnp.flip(w.T, (2, 3)).transpose(2, 3, 0, 1)), 0),
+    "flat_window": (lambda x, w: transposed(x, w.reshape(9, 4, 4)[::-1].reshape(w.shape)), 0),
+    "one_axis": (lambda x, w: transposed(x, jnp.flip(w, 0)), 2),
+    "channels_too": (lambda x, w: transposed(x, jnp.flip(w)), 2),
+    "strided": (lambda x, w: transposed(x, jnp.flip(w, (0, 1)), (2, 1)), 1),
+}
+
+
+@pytest.mark.parametrize("name", REVERSED)
+def test_a_transposed_layer_reverses_no_window_twice(name):
+    fn, reversals = REVERSED[name]
+    assert cuda_text(jcc.accelerate(fn), X, W).count("stablehlo.reverse") == reversals
+    assert_same(fn, X, W)
