@@ -6,10 +6,10 @@ import json
 import multiprocessing
 import os
 import sys
-import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -27,6 +27,7 @@ from .timing import Rates, Timer, interleaved, jax_timer, measure_rates, relativ
 
 # Different inputs in one call hide the dispatch and keep the data out of L2.
 SETS = 4
+_LAYERS_AT_ONCE = 16  # Are compiled and then timed, so that a run which is cut short has results.
 # Against lax in the same dtype: both sides' rounding counts, and relu's gradient may flip with it.
 _TOLERANCE = {"bfloat16": 6e-2, "float16": 3e-2, "float32": 3e-2, "float64": 1e-9}
 
@@ -100,9 +101,10 @@ def measure(
     with jax.enable_x64(layer.dtype == "float64"):
         sets = [layer.inputs(noise, seed) for seed in range(SETS)]
         for which in PASSES:
-            runs = {name: steps[layer.name, name, which] for name in ("ours", "lax")}
-            error = disagreement(*(run(sets)[0] for run in runs.values()))
-            result["error"] = float(np.maximum(error, result["error"]))
+            runs = {key[1]: run for key, run in steps.items() if key[::2] == (layer.name, which)}
+            if "lax" in runs:
+                error = disagreement(*(runs[name](sets)[0] for name in ("ours", "lax")))
+                result["error"] = float(np.maximum(error, result["error"]))
             timers = {name: jax_timer(run, sets) for name, run in runs.items()}
             if torch.has(layer):
                 timers["torch"] = torch.timer(layer, which)
@@ -119,8 +121,11 @@ def _line(result: Result) -> str:
     for which in PASSES:
         times = result[which]
         shown = (f"{times[key]:7.0f}" if key in times else f"{'':7}" for key in _COLUMNS)
-        cells.append(f"{''.join(shown)}{times['lax'] / times['ours']:7.2f}x")
-    return " |".join(cells) + f" | {result['error']:.0e}{'' if result['agrees'] else ' WRONG'}"
+        gain = f"{times['lax'] / times['ours']:7.2f}x" if "lax" in times else ""
+        cells.append(f"{''.join(shown)}{gain:8}")
+    if "lax" in times:
+        cells.append(f" {result['error']:.0e}{'' if result['agrees'] else ' WRONG'}")
+    return " |".join(cells)
 
 
 _COLUMNS = ("floor", "ours", "lax", "torch")
@@ -131,8 +136,9 @@ def summary(results: Sequence[Result]) -> str:
     for family in (*dict.fromkeys(result["family"] for result in results), "all"):
         for which in PASSES:
             rows = [result[which] for result in results if family in (result["family"], "all")]
-            gains = [row["lax"] / row["ours"] for row in rows]
-            line = f"{family:18}{which:6}{geometric_mean(gains):8.2f}x ({min(gains):4.2f}x)"
+            gains = [row["lax"] / row["ours"] for row in rows if "lax" in row]
+            gain = f"{geometric_mean(gains):8.2f}x ({min(gains):4.2f}x)" if gains else ""
+            line = f"{family:18}{which:6}{gain:17}"
             peer = ""
             if all("torch" in row for row in rows):
                 peer = f"{geometric_mean(min(r['lax'], r['torch']) / r['ours'] for r in rows):.2f}x"
@@ -141,46 +147,45 @@ def summary(results: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
-def run(
-    layers: Sequence[Layer], with_torch: Sequence[Layer] = (), profile: bool = False
-) -> tuple[Rates, list[Result]]:
-    start = time.monotonic()
-
-    def progress(text: str) -> None:
-        print(f"[{time.monotonic() - start:4.0f} s] {text}", file=sys.stderr, flush=True)
-
+def _prepare(
+    layers: Sequence[Layer], contenders: Sequence[str], noise: jax.Array, torch: TorchWorkers
+) -> dict[Any, Any]:
+    """Each contender tunes itself by timing, so they take turns."""
     cores = os.cpu_count() or 1
-    torch = TorchWorkers(with_torch, cores)
-    noise = noise_pool()
-    # Each contender tunes itself by timing, so they take turns.
     with ThreadPoolExecutor(cores) as pool:
-        progress(f"compiling {len(layers)} layers")
-        keys = [
-            (layer, name, which) for layer in layers for name in ("lax", "ours") for which in PASSES
-        ]
+        keys = list(product(layers, contenders, PASSES))
         compiled = pool.map(lambda key: compile_step(*key), keys)
         steps = {(layer.name, *rest): step for (layer, *rest), step in zip(keys, compiled)}
     with ThreadPoolExecutor(min(cores, 6)) as pool:
-        progress("tuning")
         list(pool.map(lambda layer: tune(layer, steps, noise), layers))
-    if with_torch:
-        progress(f"compiling {len(with_torch)} layers in PyTorch")
-        prepared = [torch.prepare(layer, which) for layer in with_torch for which in PASSES]
-        for pending in torch.configured + prepared:
-            pending.result()
+    prepared = [torch.prepare(*key) for key in product(filter(torch.has, layers), PASSES)]
+    for pending in torch.configured + prepared:
+        pending.result()
+    return steps
 
-    progress("timing")
-    rates = measure_rates()
+
+def run(
+    layers: Sequence[Layer],
+    with_torch: Sequence[Layer] = (),
+    profile: bool = False,
+    contenders: Sequence[str] = ("lax", "ours"),
+) -> tuple[Rates, list[Result]]:
+    rates, noise = measure_rates(), noise_pool()
+    torch = TorchWorkers(with_torch, os.cpu_count() or 1)
     device = jax.devices()[0].device_kind
     print(
         f"{device}: {rates.flops / 1e12:.0f} TFLOP/s, {rates.bytes / 1e12:.2f} TB/s; microseconds"
     )
     heads = "".join(f"{key:>7}" for key in _COLUMNS)
-    print(f"{'fwd | train':18} |{heads}  vs lax |{heads}  vs lax | error")
+    print(f"{'fwd | train':18} |{heads}  vs lax |{heads}  vs lax | error", flush=True)
+    steps: dict[Any, Any] = {}
     results = []
-    for layer in layers:
-        results.append(measure(layer, steps, noise, rates, torch))
-        print(_line(results[-1]), flush=True)
+    for first in range(0, len(layers), _LAYERS_AT_ONCE):
+        some = layers[first : first + _LAYERS_AT_ONCE]
+        steps |= _prepare(some, contenders, noise, torch)
+        for layer in some:
+            results.append(measure(layer, steps, noise, rates, torch))
+            print(_line(results[-1]), flush=True)
     print(summary(results), flush=True)
     for layer in layers if profile else ():
         with jax.enable_x64(layer.dtype == "float64"):
@@ -196,19 +201,20 @@ def main() -> int:
     parser.add_argument(
         "--torch", nargs="*", metavar="NAME", help="time PyTorch too, on these (default: all)"
     )
+    parser.add_argument("--alone", action="store_true", help="without lax, whose tuning is slow")
     parser.add_argument("--sweep", type=int, metavar="COUNT", help="random layers, not the list")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--profile", action="store_true", help="list our train step's kernels")
     parser.add_argument("--json", type=Path, help="write the results here")
     args = parser.parse_args()
-    if args.sweep and args.torch is not None:
-        parser.error("--torch takes the listed layers only")
+    if (args.sweep or args.alone) and args.torch is not None:
+        parser.error("--torch takes the listed layers only, and lax beside it")
     layers = select(
         sweep_layers(args.sweep, args.seed) if args.sweep else reference_layers(), args.names
     )
-    rates, results = run(
-        layers, [] if args.torch is None else select(layers, args.torch), args.profile
-    )
+    with_torch = [] if args.torch is None else select(layers, args.torch)
+    contenders = ("ours",) if args.alone else ("lax", "ours")
+    rates, results = run(layers, with_torch, args.profile, contenders)
     if args.json:
         record = {
             "device": jax.devices()[0].device_kind,

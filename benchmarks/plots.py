@@ -1,8 +1,7 @@
-"""Charts of what `benchmarks.layers --json` wrote. As a command, it draws the README's."""
+"""Charts of the benchmarks' results. As a command, it draws that of `benchmarks.models --json`."""
 
 import argparse
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,30 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from .layer import Layer
+from .models.record import Record, Row, best_lax
+from .networks import YARDSTICK
 from .timing import Rates
+
+
+def network_gains(rows: Mapping[str, Row]) -> Figure:
+    """Of the ten networks, from the least gain to the greatest."""
+    times = {
+        name: [row[one]["milliseconds"] for one in (best_lax(row) or "lax", "ours")]
+        for name, row in rows.items()
+        if name in YARDSTICK
+    }
+    names = sorted(times, key=lambda name: times[name][0] / times[name][1])
+    gains = [times[name][0] / times[name][1] for name in names]
+    figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
+    bars = axes.barh(names, gains)
+    labels = [f"{g:.2f}x   {times[n][0]:.1f} to {times[n][1]:.1f} ms" for n, g in zip(names, gains)]
+    axes.bar_label(bars, labels, padding=4, fontsize=9)
+    axes.axvline(1, color="k", lw=1)
+    device = rows[names[0]]["ours"]["device"]
+    axes.set(xlabel="speed-up over lax", title=f"Whole steps with accelerate, {device}")
+    axes.set_xlim(0, 1.35 * max(gains))
+    axes.invert_yaxis()
+    return figure
 
 
 def speed_ups(results: Sequence[dict[str, Any]], device: str) -> Figure:
@@ -49,8 +71,7 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
-    record = json.loads(args.results.read_text())
-    speed_ups(record["layers"], record["device"]).savefig(args.picture, dpi=110)
+    network_gains(Record.read(args.results).rows).savefig(args.picture, dpi=110)
 
 
 if __name__ == "__main__":

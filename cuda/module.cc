@@ -7,6 +7,7 @@
 #include "engines/direct/engine.h"
 #include "engines/hopper/streamed.h"
 #include "engines/passes/helpers.h"
+#include "engines/passes/norm.h"
 #include "engines/passes/pointwise.h"
 #include "engines/stencil/config.h"
 #include "runtime/disk_cache.h"
@@ -210,6 +211,8 @@ PYBIND11_MODULE(_native, m) {
   m.def("hopper_kernels", hopper_kernels, "problem"_a, "multiprocessors"_a, "shared_bytes"_a);
   m.def("streamed_kernels", streamed_kernels, "problem"_a, "multiprocessors"_a, "shared_bytes"_a);
   m.def("pass_kernel", pass_kernel);
+  m.def("norm_kernel",
+        [](const std::string& problem) { return norm_source(Problem::parse(problem)).text(); });
   m.def("direct_kernel", direct_kernel);
   m.def("helpers_kernel", [](const std::string& problem) {
     return helpers_source(Problem::parse(problem).dtype).text();

@@ -126,7 +126,7 @@ def forward_mode(case):
 
 
 def normalised(case):
-    """A norm, a residual and a gate of a copy of x, through `accelerate`."""
+    """A norm, a residual, perhaps a layer norm, and a gate of a copy of x, through `accelerate`."""
     # Kernels sum moments only of whole vectors of channels, and streamed.cu only of many.
     channels = (case.x[-1], 8 * case.x[-1], 64 + 8 * case.x[-1])[case.features % 3]
     shape = (*case.x[:-1], channels)
@@ -137,6 +137,8 @@ def normalised(case):
         copy = jnp.eye(channels).reshape(*[1] * case.rank, channels, channels)
         y = norms.block(x, jnp.tile(copy, copies), scale, shift, groups=groups, centred=len(x) % 2)
         y = y + jnp.tile(x, copies)
+        if case.features % 2 and channels > 2:
+            y = (norms.normalised(y, -1) * scale).astype(y.dtype)
         return y * jax.nn.sigmoid(y.mean(range(1, y.ndim - 1), keepdims=True))
 
     def step(fn, dy, *inputs):

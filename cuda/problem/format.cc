@@ -11,7 +11,8 @@ namespace {
 using nlohmann::json;
 
 constexpr int kVersion = 2;
-constexpr std::array kOpNames = {"fprop", "dgrad", "wgrad", "bias_grad", "backward"};
+constexpr std::array kOpNames = {"fprop",    "dgrad", "wgrad",        "bias_grad",
+                                 "backward", "norm",  "norm_backward"};
 constexpr std::array kDtypeNames = {"bfloat16", "float16", "float32", "float64"};
 constexpr std::array kExtentNames = {"", "channel", "sample", "full"};
 constexpr std::array kRoleNames = {"x",  "w",  "y",       "saved",   "dx",
@@ -27,6 +28,8 @@ const Fields<Problem, int64_t> kNumbers = {
     {"copies", &Problem::copies}};
 const Fields<Problem, bool> kFlags = {{"transposed", &Problem::transposed},
                                       {"rectifies", &Problem::rectifies},
+                                      {"centres", &Problem::centres},
+                                      {"clamps", &Problem::clamps},
                                       {"taps_major", &Problem::taps_major},
                                       {"isolated_groups", &Problem::isolated_groups},
                                       {"tf32", &Problem::tf32},
@@ -102,6 +105,7 @@ Problem read(const json& object) {
   p.prologue_of = role_named(fields.text("prologue_of", "x"));
   p.moments = by_name<Extent>(kExtentNames, fields.text("moments"));
   p.saved_at = fields.take("saved_at", p.saved_at);
+  p.epsilon = fields.take("epsilon", p.epsilon);
   p.families = fields.take("families", p.families);
   p.engine = fields.text("engine");
   for (auto [key, field] : kNumbers) p.*field = fields.take(key, p.*field);
@@ -152,6 +156,7 @@ std::string Problem::json() const {
   if (!engine.empty()) object["engine"] = engine;
   if (!prologue.empty()) object["prologue_of"] = name(prologue_of);
   if (moments != Extent::kNone) object["moments"] = kExtentNames[int(moments)];
+  if (epsilon != 0) object["epsilon"] = epsilon;
   if (saved_at >= 0) object["saved_at"] = saved_at;
   for (auto [key, field] : kNumbers) object[key] = this->*field;
   for (auto [key, field] : kFlags) {

@@ -10,7 +10,7 @@
 
 namespace jcc {
 
-enum class Op { kFprop, kDgrad, kWgrad, kBiasGrad, kBackward };
+enum class Op { kFprop, kDgrad, kWgrad, kBiasGrad, kBackward, kNorm, kNormBackward };
 enum class Dtype { kBfloat16, kFloat16, kFloat32, kFloat64 };
 enum class Extent { kNone, kChannel, kSample, kFull };
 
@@ -83,6 +83,10 @@ struct Problem {
   bool transposed = false;  // A backward call is that of a dgrad: kY and kX trade shapes.
   bool rectifies = false;   // The sum with kCarried goes through relu's derivative at x.
   Extent moments = Extent::kNone;
+  // A norm divides each row by the root of its mean square plus epsilon.
+  bool centres = false;  // It subtracts the row's mean first.
+  bool clamps = false;   // Epsilon is a lower bound instead.
+  double epsilon = 0;
 
   bool taps_major = false;       // w is (*window, C / groups, K), not (K, *window, C / groups).
   bool isolated_groups = false;  // A NaN must stay in its group.
@@ -106,6 +110,7 @@ struct Problem {
   bool small() const;
   bool depthwise() const { return groups == channels; }
   bool forward() const { return op == Op::kFprop || op == Op::kDgrad; }
+  bool normalises() const { return op == Op::kNorm || op == Op::kNormBackward; }
   // The main result of fprop, dgrad and wgrad.
   Role result() const { return op == Op::kFprop ? kY : op == Op::kDgrad ? kX : kW; }
   bool offers(std::string_view family) const;

@@ -7,6 +7,7 @@ namespace jcc {
 namespace {
 
 constexpr int64_t kMaxSize = (int64_t{1} << 31) - 1;
+constexpr int64_t kMaxNormChannels = 1024;  // A warp holds a row in its registers.
 
 bool in_range(int64_t size) { return size >= 1 && size <= kMaxSize; }
 
@@ -23,6 +24,14 @@ void validate_sizes(const Problem& p) {
           "copies must divide the batch of an aligned, ungrouped, taps-major wgrad");
   if (p.op == Op::kBiasGrad) {
     require(p.rank == 1 && p.axes[2].y >= 1, "bias_grad takes one positive row count");
+    return;
+  }
+  if (p.normalises()) {
+    require(
+        p.rank == 1 && p.axes[2].y >= 1 && p.axes[2].x == p.axes[2].y && p.channels == p.features &&
+            p.features <= kMaxNormChannels && p.features * p.item_size() % 16 == 0 &&
+            p.alignment == 16 && p.dtype != Dtype::kFloat64 && p.saved_at < 0,
+        "a norm takes aligned rows of up to 1024 channels, in 16 or 32 bits, and saves nothing");
     return;
   }
   for (const Axis& a : p.axes) {
@@ -63,6 +72,12 @@ void validate_steps(const Problem& p) {
           "saved_at is not one of the epilogue's values");
   require(!p.transposed || (p.op == Op::kBackward && !p.recomputes()),
           "transposed is for backward, with the saved value");
+  auto by_matrix = [](const Step& s) {
+    return s.extent == Extent::kNone || s.extent == Extent::kSample;
+  };
+  require(p.normalises() ? std::all_of(p.epilogue.begin(), p.epilogue.end(), by_matrix)
+                         : !p.centres && !p.clamps && p.epsilon == 0,
+          "centres, clamps and epsilon are for a norm, whose operands have a row for each sample");
   require(!p.rectifies || p.has(kCarried), "rectifies is for a call with a carried gradient");
   require(
       p.moments == Extent::kNone ||
@@ -77,7 +92,8 @@ void validate_ports(const Problem& p, const std::vector<Port>& ports, Roles need
                     Roles optional) {
   for (auto [role, dtype] : ports) {
     require(needed.erase(role) || optional.erase(role), name(role) + " has no place there");
-    bool of_values = role == kSaved || role == (p.op == Op::kBiasGrad ? kY : p.result());
+    bool is_pass = p.op == Op::kBiasGrad || p.normalises();
+    bool of_values = role == kSaved || role == (is_pass ? kY : p.result());
     bool may_be_wide =
         role >= kOperand || role == kDw || role == kMoments || (of_values && p.op != Op::kBackward);
     require(dtype == p.dtype || (may_be_wide && p.item_size() == 2 && dtype == Dtype::kFloat32),
@@ -101,6 +117,13 @@ void validate_buffers(const Problem& p) {
     (saved.empty() ? saved : operands).insert(kY), gradients.insert(kDz);
     validate_ports(p, p.input_ports, saved, operands);
     validate_ports(p, p.output_ports, {}, gradients);
+  } else if (p.normalises()) {
+    bool forward = p.op == Op::kNorm;
+    Role result = forward ? kY : kDx;
+    operands.insert({kX, forward ? kX : kY});
+    validate_ports(p, p.input_ports, operands, {});
+    validate_ports(p, p.output_ports, {result}, forward ? Roles{} : gradients);
+    require(p.output_ports[0].role == result, "the main result must come first");
   } else if (p.op == Op::kBackward) {
     operands.merge(saved);
     if (!p.transposed) operands.insert(kCarried);

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "engines/direct/engine.h"
+#include "engines/passes/norm.h"
 #include "engines/passes/pointwise.h"
 #include "runtime/compile_slot.h"
 #include "runtime/disk_cache.h"
@@ -257,6 +258,7 @@ Choice choose_as_others_of_its_kind(Device& device, const Problem& problem) {
 
 Choice choose_engine(Device& device, const Problem& problem) {
   if (problem.op == Op::kBiasGrad) return {"pointwise", make_pullback(device, problem)};
+  if (problem.normalises()) return {"norm", make_norm(device, problem)};
   Choice choice = choose_as_others_of_its_kind(device, problem);
   warn_if_slow(device, problem, choice);
   return choice;

@@ -13,6 +13,7 @@ from jax.extend.core.primitives import conv_general_dilated_p
 
 from .._api import general
 from .._model.options import current_options
+from .channel_norms import replace_channel_norms
 from .dataflow import Dataflow
 from .dense import match_dense
 from .epilogue import take_epilogue
@@ -79,6 +80,7 @@ def substitute(implementation: str | None, jaxpr: Any, tangents: int = 0) -> Any
             # Its inputs may lie behind equations that stay free, which no later layer may swallow.
             flow.add_reader(max(layer.positions), layer.inputs)
     links = Links(flow, layers if implementation is None else ())
+    changes |= replace_channel_norms(flow, frames)
     changes |= replace_norms(flow, frames, links) | replace_pools(flow, frames)
     for layer in layers:
         run = noted(partial(_run_layer, layer, implementation), flow, layer)

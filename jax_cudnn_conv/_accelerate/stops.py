@@ -59,7 +59,8 @@ def stop_after(flow: Dataflow, layer: Layer) -> Stop | None:
     if reductions := list(filter(is_reduction, free)):
         return Stop(
             f"XLA takes statistics of its result{_at(reductions[0])}. This package takes over only "
-            "sums across all positions, for a norm or a gate."
+            "sums across all positions, for a norm or a gate, and layer and RMS norms over up to "
+            "1024 channels that fill whole vectors of 16 bytes."
         )
     if layer.declined:
         return Stop(f"The {layer.declined.kind} after it is left to XLA's next kernel, at no cost.")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from .._lowering.custom_call import NORM_OPS
 from .._model.steps import Step, Steps, operand_name
 from .._runtime import native
 from .row import Row
@@ -26,7 +27,8 @@ def tuned_rows(problem: str, runs: int) -> Iterator[Row]:
 def planned_rows(problem: str, runs: int) -> Iterator[Row]:
     p = json.loads(problem)
     families = (family for family in p.get("families", ()) if family in _OWN_FAMILIES)
-    yield _row(p, p.get("engine") or next(families, "pointwise"), p["workspace"], None, runs)
+    own = "norm" if p["op"] in NORM_OPS else "pointwise"
+    yield _row(p, p.get("engine") or next(families, own), p["workspace"], None, runs)
 
 
 def labels(prologue: Steps, epilogue: Steps) -> tuple[str, ...]:
@@ -41,11 +43,11 @@ def differentiated(steps: Steps, wanted: Collection[str]) -> Steps:
 def _row(p: dict[str, Any], engine: str, workspace: int, time: float | None, runs: int) -> Row:
     y = (p["batch"], *p["y_size"], p["features"])
     shapes: tuple[tuple[int, ...], ...] = (y,)
-    if p["op"] != "bias_grad":
+    if p["op"] not in ("bias_grad", *NORM_OPS):
         w = (*p["window"], p["channels"] // p["groups"], p["features"])
         shapes = ((p["batch"], *p["x_size"], p["channels"]), w, y)
     prologue, epilogue = (tuple(Step(**s) for s in p.get(k, ())) for k in ("prologue", "epilogue"))
-    if p["op"] in ("bias_grad", "backward"):
+    if p["op"] in ("bias_grad", "backward", "norm_backward"):
         wanted = [role.replace("gradient", "operand") for role, _ in p["outputs"]]
         epilogue = differentiated(epilogue, wanted)
     implementation = "cudnn" if engine.startswith("cudnn") else "kernel"

@@ -11,9 +11,11 @@ class Row:
 
     Attributes:
         operation: "fprop", "dgrad", "wgrad", "bias_grad" (with the activation's derivative),
-            "backward" (the last three in one kernel) or "statistics" (a norm's or a gate's sums).
+            "backward" (the last three in one kernel), "statistics" (a norm's or a gate's sums),
+            or "norm" and "norm_backward" (a layer or RMS norm).
         shapes: of x, w and y, channel-last, as the engine sees them after any rewrite. Of dy alone
-            for "bias_grad", of x alone for "statistics", and as written for a lax convolution.
+            for "bias_grad", of x alone for "statistics" and norms, and as written for a lax
+            convolution.
         implementation: "cudnn", "kernel" (this package's) or "xla".
         engine: the name that `options(engines=...)` takes. In a plan, the family that is preferred.
         fused: what the call does beside the convolution.

@@ -11,46 +11,8 @@ from .._model.dtypes import sum_dtype
 from .._model.geometry import Shape
 from .._model.steps import SLOPE, TOTAL, Derivative, Extent, Step, Steps, operand_name
 from . import workspace
-from .custom_call import custom_call, describe_steps, gradient_role
-from .rewrites.restatement import Map, map_back
-from .slicing import share
-
-
-class _Matrices:
-    """dy as slices of (matrices, rows, features), with a row of each small operand for a matrix."""
-
-    def __init__(self, shape: Shape, by_sample: bool, devices: int) -> None:
-        self._copies, batch, *spatial, self.features = shape
-        self._of_copies, self._of_batch = share(self._copies, batch, devices)
-        self._runs = batch if by_sample else self._of_batch  # Of one copy's batch.
-        self._keeps_order = 1 in (self._copies, self._of_batch)
-        self.slices = self._of_copies * self._of_batch
-        self.count = self._copies // self._of_copies * self._runs // self._of_batch
-        self.rows = batch // self._runs * prod(spatial)
-
-    def shape(self, full: bool) -> Shape:
-        return (self.count, *[self.rows] * full, self.features)
-
-    def cut(self, array: Array) -> Array:
-        return self._slices(array, self.shape(True))
-
-    def spread(self, operand: Array) -> Array:
-        if operand.size == self._copies * self._runs * self.features:
-            return self._slices(operand, self.shape(False))
-        rows = operand.reshape(self._copies, -1, self.features)
-        whole = jnp.broadcast_to(rows, (self._copies, self._runs, self.features))
-        return self._slices(whole, self.shape(False))
-
-    def _slices(self, array: Array, shape: Shape) -> Array:
-        if self._keeps_order:
-            return array.reshape(self.slices, *shape)
-        parts = array.reshape(self._copies, self._of_batch, -1, self.features).swapaxes(0, 1)
-        return parts.reshape(self.slices, *shape)
-
-    def join(self, cut: Map, shape: Shape, result: Array) -> Array:
-        if self._keeps_order and result.size == prod(shape):
-            return result.reshape(shape)
-        return map_back(cut, shape, result)
+from .custom_call import custom_call, gradient_role
+from .matrices import Matrices, describe_by_matrix
 
 
 def totals(
@@ -107,7 +69,7 @@ def _call(
     shape, steps = named["dy" if "dy" in named else "saved"].shape, derivative.steps
     step_of = {operand_name(i): step for i, step in enumerate(steps)}
     used = [step_of[name] for name in (*named, *derivative.wanted) if name in step_of]
-    matrices = _Matrices(shape, any(step.extent == "sample" for step in used), devices)
+    matrices = Matrices(shape, any(step.extent == "sample" for step in used), devices)
 
     def is_full(name: str) -> bool:
         return name not in step_of or step_of[name].extent == "full"
@@ -135,7 +97,7 @@ def _call(
         "batch": matrices.count,
         "y_size": [matrices.rows],
         "features": matrices.features,
-        "epilogue": describe_steps(tuple(map(_by_matrix, steps))),
+        "epilogue": describe_by_matrix(steps),
         "saved_at": saved_at if "saved" in named else None,
         "workspace": sums
         * workspace.for_sums(matrices.count, matrices.rows, matrices.features, dtype.itemsize),
@@ -146,7 +108,3 @@ def _call(
         name: matrices.join(partial(cut, name), whole_shape(name), result)
         for name, result in zip(derivative.wanted, results)
     }
-
-
-def _by_matrix(step: Step) -> Step:
-    return Step(step.kind, step.constant, "sample") if step.extent == "channel" else step

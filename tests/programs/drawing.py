@@ -98,7 +98,7 @@ def norm(draw, h, scope):
     """Or a gate. Most are over the axes that are spatial after a convolution."""
     h = cast(draw, h, scope).reshape(draw.one_of(h.shape, CUBE, CUBE, (4, 4, 4, 2, 2)))
     usual = [(0, 1, 2), (1, 2), (1, 2, -1), (0, 2, 3)] * (h.ndim > 3)
-    axes = draw.one_of(*usual * 2, None, -1, (0, 1))
+    axes = draw.one_of(*usual * 2, None, -1, -1, -1, 1, (0, 1))
     axes = sorted({axis % h.ndim for axis in axes}) if isinstance(axes, tuple) else axes
     mean = partial(jnp.mean, axis=axes, keepdims=True)
     centred = h - mean(h)

@@ -33,6 +33,7 @@ _SUMMED = ("w", "dw", "gradient0", "moments")
 _GUARD = 256
 _BLOCKS = 2
 _PASS_THREADS = 256
+_NORM_THREADS = 128
 
 
 class _Memory:
@@ -210,6 +211,20 @@ def run_pullback(text, inputs):
     tensors += memory.of_steps("operand") + memory.of_steps("gradient")
     source = _with_lanes(kernel["source"])
     memory.launch("pass", source, kernel["blocks"], _PASS_THREADS, kernel["grid"], tensors)
+    if summed:
+        _sum_partials(memory, text, partials, summed)
+    return memory.outputs
+
+
+def run_norm(text, inputs):
+    memory = _Memory(text, inputs)
+    p = memory.problem
+    summed = [memory.outputs[role] for role in sorted(memory.outputs) if "gradient" in role]
+    partials = memory.new((len(summed), p["batch"], _BLOCKS, p["features"]), "float32")
+    tensors = [*memory.addresses("x", "y", "dx"), _address(partials), *memory.of_steps("operand")]
+    tensors += [*p["y_size"], _BLOCKS, np.float64(p.get("epsilon", 0)).view(np.int64)]
+    source = _with_lanes(native().norm_kernel(text))
+    memory.launch("norm_pass", source, p["batch"] * _BLOCKS, _NORM_THREADS, tensors)
     if summed:
         _sum_partials(memory, text, partials, summed)
     return memory.outputs

@@ -122,11 +122,26 @@ def _pull_back(p, inputs, saved):
     }
 
 
+def _norm(p, inputs):
+    x = inputs["x"] - p.get("centres", False) * inputs["x"].mean(-1, keepdims=True)
+    squares, epsilon = (x * x).mean(-1, keepdims=True), p.get("epsilon", 0)
+    deviation = np.sqrt(np.maximum(squares, epsilon) if p.get("clamps") else squares + epsilon)
+    z = x / deviation
+    if p["op"] == "norm":
+        return _forward(p, z, inputs)
+    found = _pull_back(p | {"saved_at": 0}, inputs, z)
+    moves = (squares > epsilon) | (not p.get("clamps"))
+    dx = found["dz"] - moves * z * (found["dz"] * z).mean(-1, keepdims=True)
+    return found | {"dx": (dx - p.get("centres", False) * dx.mean(-1, keepdims=True)) / deviation}
+
+
 def solve(p, inputs):
     """The outputs of a custom call's slice by role, and perhaps more, from its `problem`."""
     op, inputs = p["op"], {role: np.asarray(x, np.float64) for role, x in inputs.items()}
     if op == "bias_grad":
         return _pull_back(p, inputs, inputs.get("saved", np.nan))
+    if op in ("norm", "norm_backward"):
+        return _norm(p, inputs)
     unactivated = inputs.get("x")
     if p["prologue"]:
         role = p["prologue_of"]

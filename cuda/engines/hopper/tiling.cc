@@ -10,7 +10,7 @@ constexpr int64_t kMaxTaps = 64, kMaxBoxes = 16;
 }  // namespace
 
 bool suits_tensor_copies(const Problem& p) {
-  if (p.op == Op::kBiasGrad || p.recomputes() || p.alignment < 16) return false;
+  if (p.op == Op::kBiasGrad || p.normalises() || p.recomputes() || p.alignment < 16) return false;
   if (p.item_size() != 2 && (p.dtype != Dtype::kFloat32 || !p.tf32 || p.copies > 1)) return false;
   // A product sums over 32 bytes of channels, which must not reach into the next group's.
   int64_t multiple = (p.groups > 1 ? 32 : 16) / p.item_size();

@@ -186,7 +186,7 @@ KernelSource StencilConfig::source() const {
 
 std::vector<StencilConfig> stencil_configs(const Problem& p) {
   if (!p.offers("stencil") || !p.taps_major || p.dtype == Dtype::kFloat64 ||
-      p.op == Op::kBiasGrad || p.transposed || p.copies > 1 ||
+      p.op == Op::kBiasGrad || p.normalises() || p.transposed || p.copies > 1 ||
       (p.recomputes() && !can_recompute(p))) {
     return {};
   }
