@@ -159,6 +159,24 @@ def normalised(case):
         )
 
 
+def normalised_on_load(case):
+    """A wide layer of this window with a scale and a shift of x, and no gradient."""
+    channels, features = 64 + 8 * case.x[-1], 128 + 8 * case.features
+    x = normal(0, *case.x[:-1], channels, dtype=case.dtype)
+    w = normal(1, *case.window, channels, features, scale=(prod(case.window) * channels) ** -0.5)
+    scale, shift = (normal(seed, len(x), channels) for seed in (2, 3))
+
+    def layer(x, w, scale, shift):
+        steps = {"input_scale": scale, "input_shift": shift, "input_activation": "silu"}
+        return jcc.conv(x, w, dilation=case.dilation, dtype=x.dtype, **steps)
+
+    with as_if_large():
+        found = jax.jit(layer)(x, w, scale, shift)
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(layer)(*map(np.float64, (x, w, scale, shift)))
+    assert_close(found, expected, case.dtype)
+
+
 def _sums(case):
     """The scale and the shift are float32, and their gradients sum values of the data's dtype."""
     return "float32" if case.dtype == "float64" else case.dtype
@@ -182,6 +200,8 @@ def run(seed):
     transformation = TRANSFORMATIONS[rng.integers(len(TRANSFORMATIONS))]
     if seed % 12 == 11 and prod(case.x[1:-1]) >= 16:
         transformation = normalised
+    elif seed % 24 == 17 and case.dtype in ("bfloat16", "float16"):
+        transformation = normalised_on_load
     # Tuning takes most of the time, and choosing by rule has to be right too.
     options = jcc.options(autotune=bool(rng.integers(16) == 0))
     sizes = as_if_large() if rng.integers(2) else nullcontext()

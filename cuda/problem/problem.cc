@@ -69,6 +69,11 @@ bool Problem::starts_from_bias() const {
          !(forward() && saved_at == 0);
 }
 
+bool Problem::has_input_operands() const {
+  auto has_operand = [](const Step& step) { return step.extent != Extent::kNone; };
+  return std::any_of(prologue.begin(), prologue.end(), has_operand);
+}
+
 int64_t Problem::full_operand_bytes() const {
   int64_t total = 0;
   for (size_t i = 0; i < epilogue.size(); ++i) {
@@ -124,6 +129,7 @@ Operand Problem::operand(Role role) const {
       if (moments == Extent::kSample) return {2, batch, whole.back()};
       return {2, whole.back()};
     }
+    if (role >= input_operand(0) && role < kGradient) return {batch, channels};
     Extent extent =
         role < kOperand ? Extent::kFull : epilogue.at((role - kOperand) % kMaxSteps).extent;
     if (extent == Extent::kChannel) return {whole.back()};

@@ -29,7 +29,7 @@ enum Role {
   kCarried,  // What a backward call adds to dx.
   kMoments,  // The sums of the result over positions, and then those of its squares.
   kWorkspace,
-  kOperand,                          // One for each step of the epilogue,
+  kOperand,                          // One for each step of the epilogue, then of the prologue,
   kGradient = kOperand + kMaxSteps,  // and their gradients.
   kRoleCount = kGradient + kMaxSteps
 };
@@ -124,6 +124,9 @@ struct Problem {
   bool has_activation() const;
   // Whether a kernel's sums can start from the first step's operand.
   bool starts_from_bias() const;
+  // The prologue's have a row for each sample.
+  Role input_operand(int step) const { return operand_of(epilogue.size() + step); }
+  bool has_input_operands() const;
   bool sums_bias() const { return has(gradient_of(0)); }
   bool recomputes() const { return op == Op::kBackward && has_activation() && !has(kSaved); }
   // Of the full-size operands of the epilogue, for one position of one channel.

@@ -57,7 +57,10 @@ void validate_steps(const Problem& p) {
       require(!step.kind.empty() && step.kind.find_first_not_of(
                                         "abcdefghijklmnopqrstuvwxyz0123456789_") == step.kind.npos,
               "a step's kind must be a lower-case name");
-      require(steps == &p.epilogue || step.extent == Extent::kNone, "a prologue takes no operand");
+      bool has_room = p.epilogue.size() + (&step - steps->data()) < kMaxSteps;
+      require(steps == &p.epilogue || step.extent == Extent::kNone ||
+                  (step.extent == Extent::kSample && p.op == Op::kFprop && has_room),
+              "only an fprop's prologue takes operands, by sample, up to the sixth of all steps");
       require(!step.pulls_back || (p.forward() && step.extent == Extent::kFull),
               "pulls_back is for fprop and dgrad, with a full operand");
     }
@@ -79,11 +82,10 @@ void validate_steps(const Problem& p) {
                          : !p.centres && !p.clamps && p.epsilon == 0,
           "centres, clamps and epsilon are for a norm, whose operands have a row for each sample");
   require(!p.rectifies || p.has(kCarried), "rectifies is for a call with a carried gradient");
-  require(
-      p.moments == Extent::kNone ||
-          (p.moments != Extent::kFull && p.forward() && !p.has_activation() && p.prologue.empty() &&
-           p.saved_at < 0 && p.dtype != Dtype::kFloat64 && p.type(kMoments) == Dtype::kFloat32),
-      "moments are float32, by channel or sample, of an fprop or dgrad whose steps only add");
+  require(p.moments == Extent::kNone ||
+              (p.moments != Extent::kFull && p.forward() && !p.has_activation() && p.saved_at < 0 &&
+               p.dtype != Dtype::kFloat64 && p.type(kMoments) == Dtype::kFloat32),
+          "moments are float32, by channel or sample, of an fprop or dgrad whose steps only add");
 }
 
 using Roles = std::set<Role>;
@@ -132,6 +134,9 @@ void validate_buffers(const Problem& p) {
     require(!p.recomputes() || p.saved_at == 0, "only value 0 can be recomputed");
   } else {
     for (const Port& port : p.linear(p.op).input_ports) operands.insert(port.role);
+    for (size_t i = 0; i < p.prologue.size(); ++i) {
+      if (p.prologue[i].extent != Extent::kNone) operands.insert(p.input_operand(i));
+    }
     saved.insert(p.result());
     if (p.moments != Extent::kNone) saved.insert(kMoments);
     validate_ports(p, p.input_ports, operands, {});

@@ -13,15 +13,16 @@ std::string buffer_type(const Problem& p, const Step& step, Role role) {
   return std::string("Buffer<") + kExtents[int(step.extent)] + ", " + name(p.type(role)) + ">";
 }
 
-std::string list_type(const Problem& p, const std::vector<Step>& steps) {
+std::string list_type(const Problem& p, const std::vector<Step>& steps, int first = 0) {
   std::ostringstream text;
   for (size_t i = 0; i < steps.size(); ++i) {
     const Step& step = steps[i];
     int64_t bits;  // A template cannot take a double.
     std::memcpy(&bits, &step.constant, sizeof bits);
     text << (i ? ", " : "") << "Step<" << step.kind << "_step, "
-         << buffer_type(p, step, operand_of(i)) << ", " << buffer_type(p, step, gradient_of(i))
-         << ", " << step.pulls_back << ", " << int32_t(bits >> 32) << ", " << int32_t(bits) << ">";
+         << buffer_type(p, step, operand_of(first + i)) << ", "
+         << buffer_type(p, step, gradient_of(first + i)) << ", " << step.pulls_back << ", "
+         << int32_t(bits >> 32) << ", " << int32_t(bits) << ">";
   }
   return "List<" + text.str() + ">";
 }
@@ -33,7 +34,7 @@ KernelSource source_with_steps(const std::string& file, const Problem& p, bool o
   if (p.op != Op::kBackward) to_dx.epilogue.clear();
   return KernelSource(file, p.dtype)
       .define("RESULT", name(p.values().dtype))
-      .define("PROLOGUE", list_type(p, p.prologue))
+      .define("PROLOGUE", list_type(p, p.prologue, p.epilogue.size()))
       .define("EPILOGUE", list_type(p, p.epilogue))
       .define("STEPS_TO_DX", list_type(to_dx, to_dx.epilogue))
       .constant("KEEPS", p.forward() && p.saved_at >= 0)

@@ -137,9 +137,12 @@ struct Steps<N, List<First, Rest...>, AT> {
   }
 };
 
-Real through_prologue(Real value) {
+template <int N>
+using PrologueSteps = Steps<N, Prologue, Epilogue::COUNT>;
+
+Real through_prologue(Real value, const PrologueSteps<1>& steps = {}) {
   Real unused;
-  return Steps<1, Prologue>{}.apply(0, value, unused);
+  return steps.apply(0, value, unused);
 }
 
 // For a kernel whose sums start from the first step's operand.

@@ -49,6 +49,27 @@ class FoundStep(NamedTuple):
         return Applied(self.kind, operand=operand, rounded=rounded)
 
 
+class Making(NamedTuple):
+    """A layer's input as steps of another value, whose axes here are channel-last."""
+
+    source: Source
+    shape: Shape
+    steps: Sequence[FoundStep]
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [self.source.atom, *_operands(self.steps)]
+
+    def given(self, x: Array, *operands: Array) -> tuple[Array, list[Applied]]:
+        rest = iter(operands)
+        steps = [step.applied(rest, self.shape, x.dtype, wide=True) for step in self.steps]
+        return views.arrange(x, self.source.view, self.shape), steps
+
+
+def _operands(steps: Sequence[FoundStep]) -> list[Any]:
+    return [step.operand.atom for step in steps if isinstance(step.operand, Source)]
+
+
 @dataclass
 class Layer:
     params: dict[str, Any]
@@ -69,6 +90,7 @@ class Layer:
     sums: Sequence[Var] = ()  # Those of `moments`.
     junction: Junction | None = None
     before_junction: bool = False  # As in `Fusion`.
+    making: Making | None = None
     result_view: View | None = None  # To give the fused result, before `views`.
 
     @classmethod
@@ -85,8 +107,8 @@ class Layer:
 
     @property
     def inputs(self) -> list[Any]:
-        operands = [step.operand.atom for step in self.after if isinstance(step.operand, Source)]
-        return [self.lhs.atom, self.rhs, *operands]
+        of_making = self.making.inputs if self.making else []
+        return [self.lhs.atom, self.rhs, *_operands(self.after), *of_making]
 
     @property
     def outputs(self) -> list[Var]:
@@ -109,7 +131,8 @@ class Layer:
 
     def run(self, implementation: str | None, *inputs: Array) -> list[Array]:
         lhs, rhs, before, after = self.arguments(*inputs)
-        links = self.moments, self.junction, self.before_junction
+        made_from = self.making and self.making.given(*inputs[-len(self.making.inputs) :])
+        links = self.moments, self.junction, self.before_junction, made_from
         fusion = Fusion(before, after, dtype_of(self.result), *links)
         result, *rest = general.run(
             lhs.astype(self.dtype), rhs, self.params, fusion, implementation, self.upsampling

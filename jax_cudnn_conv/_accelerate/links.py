@@ -1,7 +1,8 @@
-"""What a layer does for its neighbours: sums for the norm after it, and the gradients of its
-input's other readers."""
+"""What a layer does for its neighbours: sums for the norm after it, the steps of the norm
+before it, and the gradients of its input's other readers."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from math import prod
 from typing import Any
 
 import jax
@@ -13,11 +14,12 @@ from .._model.dtypes import GPU_DTYPES, sum_dtype
 from .._model.steps import Extent
 from . import views
 from .dataflow import REACH, Dataflow
-from .equations import dtype_of, is_view, var_like
+from .equations import dtype_of, is_view, shape_of, var_like
 from .frames import Frame
-from .layer import Layer
+from .layer import Layer, Making
 from .prologue import before_views
 from .sources import Source
+from .views import View
 
 
 class Links:
@@ -26,10 +28,13 @@ class Links:
         self._flow, self._makers = flow, {layer.result: layer for layer in plain}
         # With the positions through which the layer reads the value.
         self._first_junctions: dict[Var, tuple[Layer, set[int]]] = {}
+        self._by_input: dict[Any, Layer] = {}
         by_position = {max(layer.positions): layer for layer in plain}
         for _, layer in sorted(by_position.items()):
             flow.anchor = layer.anchor
             own, positions = before_views(flow, layer)
+            if isinstance(own.atom, Var) and _has_window(layer):
+                self._by_input[own.atom] = layer
             for source in _with_earlier_views(flow, layer, own) if _can_join(layer) else ():
                 if _is_read_later(flow, source.atom, layer, by_position):
                     layer.lhs, layer.junction = source, "add"
@@ -62,6 +67,26 @@ class Links:
         layer.moments = extent
         layer.sums = [var_like(value, shape, sum_dtype(layer.dtype)) for _ in range(2)]
         return list(layer.sums)
+
+    def tell_reader(self, value: Var, view: View, making: Making) -> None:
+        """A layer that alone reads the value may then make it as it loads. `view` has the axes of
+        the making."""
+        layer = self._by_input.get(value)
+        if (
+            not layer
+            or layer.before
+            or layer.junction
+            or not self._flow.is_like_anchor(layer.anchor)
+        ):
+            return
+        source, positions = before_views(self._flow, layer)
+        batch, channels, *spatial = layer.params["dimension_numbers"].lhs_spec
+        order = (batch, *spatial, channels)
+        own = tuple(tuple(p._replace(axis=order.index(p.axis)) for p in ps) for ps in source.view)
+        alone = self._flow.readers[value] <= {*layer.positions, *positions}
+        if alone and own == view and all(value is not other for other in layer.inputs[1:]):
+            layer.making = making
+            self._flow.add_reader(max(layer.positions), making.inputs)
 
     def takes_relu(self, result: Var) -> bool:
         """Whether a junction will take the derivative of the relu that makes this value. All its
@@ -102,6 +127,11 @@ def _frame_of(layer: Layer) -> Frame | None:
             return None
         frame = frame._replace(view=view)
     return frame
+
+
+def _has_window(layer: Layer) -> bool:
+    lhs_spec, _, out_spec = layer.params["dimension_numbers"]
+    return prod(shape_of(layer.rhs)) > layer.lhs_shape[lhs_spec[1]] * layer.shape[out_spec[1]]
 
 
 def _can_join(layer: Layer) -> bool:

@@ -19,7 +19,7 @@ from .dataflow import Dataflow
 from .equations import defer, dtype_of, shape_of
 from .expansions import fold_norm
 from .frames import Frames
-from .layer import FoundStep
+from .layer import FoundStep, Making
 from .links import Links
 from .norm_passes import Job, Sums, Written, add_residual, run_pass, widened
 from .sources import Source, is_widening
@@ -95,6 +95,8 @@ def _replace(tree: Branches, links: Links) -> Changes:
     changes[first].insert(0, widening)
     flow.claimed.update(removed)
     for value in results:
+        branch, source = tree.values[value], Source(root, tree.frame.view)
+        links.tell_reader(value, branch.view, Making(source, tree.frame.shape, branch.steps))
         changes |= _after_residual(flow, value, links)
     return changes
 

@@ -1,6 +1,7 @@
 """Turns the public convolutions' arguments into steps, and fuses as many of them as it can."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -62,8 +63,11 @@ def run_block(
     if dtype is not None and any(map(jnp.iscomplexobj, (x, w, *operands))):
         raise TypeError(f"dtype={data.name} would drop the imaginary part of a complex argument")
 
+    made_from = None
     if affine:
         fusable = _fusable(before, x.dtype)
+        if len(fusable) == len(before):
+            made_from = _channel_last(x, [*affine, *fusable], layouts[0])
         x = statistics.normalised(x, layouts[0], [*affine, *fusable], problem.implementation)
         before = before[len(fusable) :]
     prologue = [step for step in _fusable(before, data) if step.operand is None]
@@ -75,11 +79,20 @@ def run_block(
     else:
         x = upsampling.repeated(x, layouts[0], repeats)
     fused = _fusable(after, result_dtype)
-    fusion = Fusion(prologue, fused, result_dtype)
+    fusion = Fusion(prologue, fused, result_dtype, made_from=made_from)
     (y,) = run_fused(problem, layouts, check_out_sharding(out_sharding), x, w, fusion)
     for function in after[len(fused) :]:
         y = function(y)
     return y
+
+
+def _channel_last(
+    x: Array, steps: Sequence[Applied], layout: Layout
+) -> tuple[Array, list[Applied]]:
+    return layout.enter(x, 1), [
+        step if step.operand is None else replace(step, operand=layout.enter(step.operand, 1))
+        for step in steps
+    ]
 
 
 def _affine(given: Mapping[str, ArrayLike | None], layout: Layout, shape: Shape) -> list[Applied]:

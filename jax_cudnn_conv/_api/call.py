@@ -14,7 +14,8 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from .._lowering.slicing import MAX_BYTES
 from .._model.geometry import Shape
 from .._model.problem import Problem
-from .._model.steps import Extent, Step, operand_name
+from .._model.steps import Extent, Step, Steps, operand_name
+from .._primitives.fed import Recipe, fed_layer
 from .._primitives.junction import layer_before_junction, passing_on
 from .._primitives.layer import layer
 from .._primitives.moments import convolve_with_moments
@@ -83,6 +84,7 @@ class Call:
     out_sharding: OutSharding = None
     moments: Extent | None = None
     before_junction: bool = False
+    recipe_activation: Steps = ()
 
     def __post_init__(self) -> None:
         problem, g = self.problem, self.problem.geometry
@@ -106,7 +108,9 @@ class Call:
 
 # Under jit, an eager call is one dispatch and a repeated layer is traced once.
 @partial(jax.jit, static_argnums=0)
-def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]) -> list[Array]:
+def convolution(
+    call: Call, a: Array, b: Array, operands: Sequence[Array | None], recipe: Recipe | None = None
+) -> list[Array]:
     """The result, its two moments if they are wanted, and `a` if there is a junction. Those need a
     mesh without Explicit axes.
 
@@ -132,7 +136,7 @@ def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]
         for i, (step, operand) in enumerate(zip(problem.epilogue, operands)):
             if operand is not None:
                 inputs[operand_name(i)] = enter(step, operand)
-        result, *rest = _results(call, inputs)
+        result, *rest = _results(call, inputs, recipe)
         if problem.junction:
             rest[-1] = call.layouts[0].leave(rest[-1].reshape(rest[-1].shape[1:]), g.groups)
         result = pin(result, mesh, (None, *specs[2]))
@@ -148,7 +152,9 @@ def convolution(call: Call, a: Array, b: Array, operands: Sequence[Array | None]
     return jax.tree.leaves(on_mesh(run, (a, b, *operands), shape, (), out_sharding))
 
 
-def _results(call: Call, inputs: dict[str, Array]) -> list[Array]:
+def _results(call: Call, inputs: dict[str, Array], recipe: Recipe | None) -> list[Array]:
+    if recipe:
+        return fed_layer(call.problem, call.moments, inputs, recipe, call.recipe_activation)
     if call.problem.junction:
         return passing_on(call.problem, call.moments, inputs)
     if call.moments:

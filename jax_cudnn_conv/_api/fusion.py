@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import takewhile
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from .._lowering.route import may_normalise_on_load
 from .._model.dtypes import is_quantised, sum_dtype, widen
 from .._model.geometry import Shape
+from .._model.kinds import AFFINE
 from .._model.problem import Junction, Problem
-from .._model.steps import Extent, Step
+from .._model.steps import Extent, Step, Steps
+from .._primitives.fed import Recipe
 from .call import Call, Layout, convolution
-from .sharding import OutSharding
+from .sharding import OutSharding, explicit_mesh
 
 _CHANNEL_FIRST_FLOAT64 = "channel-first float64 is faster in lax"
 
@@ -40,6 +44,8 @@ class Fusion(NamedTuple):
     junction: Junction | None = None
     # The steps are adds and then a relu, whose derivative the next layer's junction takes.
     before_junction: bool = False
+    # The input is these steps of this array. Here all axes are channel-last.
+    made_from: tuple[Array, Sequence[Applied]] | None = None
 
 
 def run_fused(
@@ -70,9 +76,28 @@ def run_fused(
     if _loses_to_lax(problem, layouts[0]):
         problem = problem.but(implementation="xla", declined=_CHANNEL_FIRST_FLOAT64)
     operands = [one.operand for one in fusion.after]
-    call = Call(problem, layouts, out_sharding, fusion.moments, fusion.before_junction)
-    y, *rest = convolution(call, a, b, operands)
+    recipe: Recipe | None = None
+    activation: Steps = ()
+    alone = not (fusion.junction or explicit_mesh((a, b, *operands), out_sharding))
+    if fusion.made_from and alone and may_normalise_on_load(problem):
+        recipe, activation = _recipe(problem, *fusion.made_from)
+    call = Call(problem, layouts, out_sharding, fusion.moments, fusion.before_junction, activation)
+    y, *rest = convolution(call, a, b, operands, recipe)
     return [y.astype(wanted), *rest]
+
+
+def _recipe(problem: Problem, x: Array, steps: Sequence[Applied]) -> tuple[Recipe | None, Steps]:
+    """If the steps are adds and scales, and then at most one that has no operand."""
+    affine = list(takewhile(lambda step: step.kind in AFFINE, steps))
+    rest = steps[len(affine) :]
+    fits = len(rest) <= 1 and all(step.operand is None for step in rest)
+    if not fits or (x.shape, x.dtype) != (problem.geometry.shape("x")[1:], problem.dtype):
+        return None, ()
+    scale, shift = (jnp.full_like(x[:, *[slice(1)] * (x.ndim - 2)], n, jnp.float32) for n in (1, 0))
+    for step in affine:
+        scale, shift = step(scale) if step.kind == "scale" else scale, step(shift)
+    rows = (one.reshape(1, len(x), -1) for one in (scale, shift))
+    return Recipe(x[None], *rows), tuple(Step(step.kind, step.constant) for step in rest)
 
 
 def _loses_to_lax(problem: Problem, data: Layout) -> bool:

@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from .._model.problem import Problem
+from .._primitives.fed import fed_p
 from .._primitives.standalone import totals_p
 from .cards import Rates
 
@@ -21,6 +22,8 @@ def of_primitive(rates: Rates, eqn: JaxprEqn, operation: str, operations: Collec
     moved = _bytes([*eqn.invars, *eqn.outvars])
     if eqn.primitive is totals_p:
         moved -= _bytes(eqn.invars[1:2])  # The widened x only carries tangents.
+    elif eqn.primitive is fed_p:
+        moved -= _bytes(eqn.invars[:1])  # The input is read in one of its two forms.
     if not isinstance(problem, Problem):
         return _microseconds(rates, moved)
     g = problem.geometry

@@ -72,14 +72,16 @@ def _in_tf32(
 def call(
     slicing: Slicing, a: Array, b: Array, operands: Operands, moments: Extent | None = None
 ) -> list[Array]:
-    """The result, and then the saved value or the two sums of `moments`."""
+    """The result, and then the saved value or the two sums of `moments`. The operands of the
+    epilogue come before any of the prologue."""
     problem, one_slice = slicing.problem, slicing.problem.but(geometry=slicing.geometry)
     inputs: dict[str, Array] = {r: slicing.cut(r, x) for r, x in zip(problem.operands, (a, b))}
-    for i, (step, operand) in enumerate(zip(problem.epilogue, operands)):
+    for i, (step, operand) in enumerate(zip(problem.epilogue + problem.prologue, operands)):
         if operand is not None:
             operand = _as_read(step, operand, problem)
             by_channel = step.extent == "channel"
-            cut = slicing.repeat if by_channel else partial(slicing.cut, problem.result)
+            side = problem.result if i < len(problem.epilogue) else problem.prologue_of
+            cut = slicing.repeat if by_channel else partial(slicing.cut, side)
             inputs[operand_name(i)] = cut(operand)
     result = ShapeDtypeStruct(slicing.slice_shape(problem.result), problem.result_dtype)
     description = describe(slicing, problem.op) | {

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from .._model.geometry import ceil_div
 from .._model.problem import Problem
-from .._model.steps import Derivative, only_adds, operand_name
+from .._model.steps import MAX_STEPS, Derivative, only_adds, operand_name
 
 _MAX_THIN = 4
 # Beyond this many products for each element of the wide side, tensor cores win even on a rewrite
@@ -177,6 +177,27 @@ def _may_stream(problem: Problem) -> bool:
         and g.channels % _ALIGNED == g.features % _ALIGNED == 0
         and problem.has_large_result
     )
+
+
+def may_normalise_on_load(problem: Problem) -> bool:
+    """As far as is known before the card is. The layer has no prologue yet."""
+    g = problem.geometry
+    return (
+        problem.op == "fprop"
+        and problem.dtype.itemsize == 2
+        and not (problem.prologue or problem.wide or problem.lax_reason or g.pads_with_x)
+        and len(problem.epilogue) <= MAX_STEPS - 2
+        and g.taps > 1
+        and all(axis.stride == 1 for axis in g.axes)
+        and min(g.channels, g.features) >= _NARROW
+        and g.groups == 1
+        and problem.has_large_result
+    )
+
+
+def normalises_on_load(problem: Problem) -> bool:
+    """Whether its call takes a scale and a shift of x, which only streamed.cu can apply."""
+    return not problem.lax_reason and _may_stream(problem)
 
 
 def fuses_steps_back(problem: Problem) -> bool:

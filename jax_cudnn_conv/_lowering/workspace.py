@@ -66,13 +66,13 @@ def for_convolution(problem: Problem, moments: Extent | None = None) -> int:
         wanted = max(wanted, _MIB + float32_dw * (1 + problem.wide))
     if _copies_for_tf32(problem, operands) and not _copies_groups(problem):
         wanted += operands
-    if problem.prologue:
-        wanted += _room_for(problem, problem.prologue_of)  # In case it is faster apart.
     if moments:
         _, batch, *spatial, features = problem.result_shape
         matrices = batch if moments == "sample" else 1
         rows = batch // matrices * prod(spatial)
         wanted = max(wanted, 2 * for_sums(matrices, rows, features, problem.dtype.itemsize))
+    if problem.prologue:
+        wanted += _room_for(problem, problem.prologue_of)  # In case it is faster apart.
     limit = problem.options.workspace_limit
     return wanted if limit is None else min(wanted, limit)
 

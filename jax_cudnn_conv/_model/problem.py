@@ -41,7 +41,7 @@ class Problem:
     options: Options
     # Those of x, w and y that are stored in another dtype, as float32 weights of 16-bit data are.
     stored: tuple[tuple[Role, jnp.dtype], ...] = ()
-    prologue: Steps = ()  # Without operands.
+    prologue: Steps = ()  # Without operands, except in the call that `_primitives/fed.py` makes.
     prologue_of: Role = "x"
     epilogue: Steps = ()
     saved_at: int | None = None  # Which of the epilogue's values the derivatives are given.

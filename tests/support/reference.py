@@ -84,10 +84,10 @@ class Bordered:
         return self.inner.wgrad(self._mapped(x, self.pads), dy)
 
 
-def _steps(described, inputs):
+def _steps(described, inputs, first=0):
     return [
         (s["kind"], inputs.get(f"operand{i}", s.get("constant", 0)))
-        for i, s in enumerate(described)
+        for i, s in enumerate(described, first)
     ]
 
 
@@ -145,7 +145,8 @@ def solve(p, inputs):
     unactivated = inputs.get("x")
     if p["prologue"]:
         role = p["prologue_of"]
-        inputs[role] = reference_steps.values(_steps(p["prologue"], {}), inputs[role])[-1]
+        steps = _steps(p["prologue"], inputs, len(p["epilogue"]))
+        inputs[role] = reference_steps.values(steps, inputs[role])[-1]
 
     conv, x, y = Convolution(**p), inputs.get("x"), inputs.get("y")
     to_stored = (lambda w: w) if p.get("taps_major") else (lambda w: np.moveaxis(w, -1, 0))

@@ -1,4 +1,6 @@
 // The prologue as a pass into the workspace, and then any engine for the rest.
+#include <algorithm>
+
 #include "engines/passes/pointwise.h"
 #include "engines/plan.h"
 
@@ -11,11 +13,18 @@ int64_t front_bytes(const Problem& p) { return aligned(p.bytes(p.prologue_of)); 
 Problem pass_part(const Problem& p) {
   Problem part = p.linear(p.prologue_of == kX ? Op::kDgrad : Op::kFprop);
   part.epilogue = p.prologue;
+  for (size_t i = 0; i < p.prologue.size(); ++i) {
+    if (p.prologue[i].extent != Extent::kNone)
+      part.input_ports.push_back({operand_of(i), p.type(p.input_operand(i))});
+  }
   return part;
 }
 
 Problem convolution_part(Problem p) {
   p.workspace -= front_bytes(p);
+  auto of_prologue = [&](const Port& port) { return port.role >= p.input_operand(0); };
+  auto& ports = p.input_ports;
+  ports.erase(std::remove_if(ports.begin(), ports.end(), of_prologue), ports.end());
   p.prologue.clear();
   p.engine.clear();
   return p;
@@ -25,6 +34,7 @@ class SplitPrologue : public Engine {
  public:
   SplitPrologue(Device& device, const Problem& p)
       : role_(p.prologue_of),
+        first_operand_(p.input_operand(0)),
         front_bytes_(front_bytes(p)),
         pass_(device, pass_part(p)),
         convolution_(plan_for(device, convolution_part(p).json())) {}
@@ -33,7 +43,10 @@ class SplitPrologue : public Engine {
     Buffers inner = outer;
     inner[role_] = outer[kWorkspace];
     inner[kWorkspace] += front_bytes_;
-    pass_.run(stream, outer[role_], inner);
+    Buffers of_pass = inner;
+    std::copy(outer.begin() + first_operand_, outer.begin() + kGradient,
+              of_pass.begin() + kOperand);
+    pass_.run(stream, outer[role_], of_pass);
     convolution_.engine->run(stream, inner);
   }
 
@@ -41,7 +54,7 @@ class SplitPrologue : public Engine {
   std::vector<const Plan*> delegates() const override { return {&convolution_}; }
 
  private:
-  Role role_;
+  Role role_, first_operand_;
   int64_t front_bytes_;
   StepPass pass_;
   const Plan& convolution_;
@@ -56,6 +69,6 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
 
 }  // namespace
 
-const Family kSplitFamily = {"split", candidates, nullptr};
+const Family kSplitFamily = {"split", candidates, nullptr, true};
 
 }  // namespace jcc

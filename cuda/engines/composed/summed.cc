@@ -76,7 +76,7 @@ class Summed : public Engine {
 };
 
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
-  if (!problem.has(kMoments)) return {};
+  if (!problem.has(kMoments) || !problem.prologue.empty()) return {};  // `split` comes first.
   return {{"summed", Tier::kTimed,
            [&device, problem] { return std::make_unique<Summed>(device, problem); }}};
 }

@@ -26,8 +26,8 @@ int64 flatten(int64 outer, const int* sizes, const int* position) {
 }
 
 // The product number `term` of the sum for the output at `at`.
-double product(const Shape& s, const Element* x, const Element* w, const Element* y, unsigned at,
-               unsigned term) {
+double product(const Shape& s, const Element* x, const Element* w, const Element* y,
+               const Addresses& operands, unsigned at, unsigned term) {
   int group_channels = s.channels / s.groups, group_features = s.features / s.groups;
   int sample, c, k, in[3], out[3], tap[3];  // c counts within the group.
   if (s.op == FPROP) {
@@ -64,12 +64,15 @@ double product(const Shape& s, const Element* x, const Element* w, const Element
       in[axis] = position;
     }
   }
-  x += flatten(sample, s.x, in) * s.channels + k / group_features * group_channels + c;
+  int channel = k / group_features * group_channels + c;
+  PrologueSteps<1> steps;
+  steps.load<SAMPLE>(operands, {0, int64(sample) * s.channels, channel}, true);
+  x += flatten(sample, s.x, in) * s.channels + channel;
   y += flatten(sample, s.y, out) * s.features + k;
   w += s.taps_major ? (flatten(0, s.window, tap) * group_channels + c) * s.features + k
                     : flatten(k, s.window, tap) * group_channels + c;
   const Element* other = s.op != WGRAD ? w : s.prologue_of_y ? x : y;
-  return double(through_prologue(load_one(s.op == DGRAD || s.prologue_of_y ? y : x))) *
+  return double(through_prologue(load_one(s.op == DGRAD || s.prologue_of_y ? y : x), steps)) *
          load_one(other);
 }
 
@@ -83,7 +86,7 @@ extern "C" __global__ __launch_bounds__(1024) void direct(Shape shape, const Ele
     int64 at = sample_position(i, samples, outputs);
     double sum = 0;
     for (int64 term = threadIdx.x; term < terms; term += blockDim.x) {
-      sum += product(shape, x, w, y, at, term);
+      sum += product(shape, x, w, y, operands, at, term);
     }
     for (int half = blockDim.x / 2; half > 0; half /= 2) {
       shared[threadIdx.x] = sum;

@@ -266,7 +266,7 @@ std::vector<HopperConfig> best_of(const Problem& problem, bool writes, std::vect
 
 // The model is good enough that timing a few finds the best. Wide layers get a single try.
 std::vector<HopperConfig> hopper_configs(const Problem& p, HopperLimits limits) {
-  if (!p.offers("hopper") || !suits_tensor_copies(p)) return {};
+  if (!p.offers("hopper") || !suits_tensor_copies(p) || p.has_input_operands()) return {};
   if (p.has(kMoments) && (p.moments == Extent::kSample || p.groups > 1)) return {};
   bool favoured = p.favours("hopper");
   size_t count = favoured ? 2 : 1;

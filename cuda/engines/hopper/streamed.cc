@@ -11,7 +11,7 @@ namespace jcc {
 namespace {
 
 constexpr int64_t kBarrierPairBytes = 16;
-constexpr int64_t kFeederRegisters = 32;
+constexpr int64_t kSenderRegisters = 32, kPreparerRegisters = 64;
 
 int64_t bytes_before_barriers(const StreamedConfig& c) {
   return c.box_slots * c.tile.source_box_bytes() + c.weight_slots * c.slot_weight_bytes() +
@@ -88,7 +88,8 @@ int64_t StreamedConfig::workspace() const {
 }
 
 int64_t StreamedConfig::shared_bytes() const {
-  return bytes_before_barriers(*this) + (box_slots + weight_slots + 1) * kBarrierPairBytes;
+  int64_t pairs = box_slots + weight_slots + 1 + prepares() * ceil_div(box_slots, 2);
+  return bytes_before_barriers(*this) + pairs * kBarrierPairBytes;
 }
 
 std::pair<Table, std::vector<int64_t>> StreamedConfig::visits() const {
@@ -121,16 +122,20 @@ std::string StreamedConfig::name() const {
 KernelSource StreamedConfig::source() const {
   auto [rows, starts] = visits();
   int64_t all_registers = tile.registers_at_launch() * (1 + tile.writers);
+  int64_t feeder = prepares() ? kPreparerRegisters : kSenderRegisters;
+  const auto& axes = tile.problem.axes;
   return tile.tile_source("streamed.cu")
       .constants({
           {"BOX_SLOTS", box_slots},
           {"WEIGHT_SLOTS", weight_slots},
           {"TEAMS", teams()},
           {"LEAD", lead},
+          {"BATCH_IS_AXIS", batch_is_axis},
           {"BARRIERS_AT", bytes_before_barriers(*this)},
-          {"FEEDER_REGISTERS", kFeederRegisters},
-          {"WRITER_REGISTERS", (all_registers - kFeederRegisters) / tile.writers / 8 * 8},
+          {"FEEDER_REGISTERS", feeder},
+          {"WRITER_REGISTERS", (all_registers - feeder) / tile.writers / 8 * 8},
       })
+      .list("SOURCE_SIZE", {axes[0].x, axes[1].x, axes[2].x})
       .table("VISITS", rows)
       .list("PHASE_VISITS", starts);
 }

@@ -10,8 +10,10 @@ struct StreamedConfig {
 
   HopperConfig tile;  // With one slab as its block of the source, and a strip for each writer.
   int64_t box_slots = 0, weight_slots = 0;
-  int64_t lead = 0;  // Steps. With none, the writers are one team.
+  int64_t lead = 0;            // Steps. With none, the writers are one team.
+  bool batch_is_axis = false;  // The first of the tile's.
 
+  bool prepares() const { return !tile.problem.prologue.empty(); }
   int64_t slabs() const { return ceil_div(tile.source_channels(), tile.source_slab); }
   int64_t target_blocks() const { return ceil_div(tile.target_channels(), tile.target_block); }
   int64_t items() const { return tile.tiles() * tile.phases() * target_blocks(); }

@@ -9,10 +9,11 @@ namespace {
 constexpr int64_t kLineBytes = 128;
 constexpr int kOpensBox = 3, kClosesBox = 4;  // Columns of VISITS.
 constexpr int64_t kMinSlots = 2, kMaxSlots = 8, kMaxLead = 4;
+constexpr int64_t kMinPreparedBoxes = 3;  // One lands, one is prepared and one is multiplied.
 // Bytes a clock for each multiprocessor.
 constexpr double kSharedRate = 128, kL2Rate = 32, kMemoryRate = 13;
 // Clocks.
-constexpr double kItemSetUp = 2000, kLaunches = 8000, kWriterTurn = 250;
+constexpr double kItemSetUp = 2000, kLaunches = 8000, kWriterTurn = 250, kPreparingLine = 14;
 // With more than this times the problem's own floor, cuDNN is faster.
 constexpr double kHopeless = 2.2;
 
@@ -46,8 +47,9 @@ double clocks(const StreamedConfig& c, int64_t multiprocessors) {
   double taps = t.problem.taps(), step = 2.0 * t.target_block;
   double loaded = taps * c.slot_weight_bytes() + box_loads(c) * t.span_pixels() * kLineBytes;
   double read = taps * t.writers * (64 + t.target_block) * kLineBytes;
-  double slab = std::max({taps * t.writers * step, taps * (step + kWriterTurn),
-                          (read + loaded) / kSharedRate, loaded / kL2Rate});
+  double slab =
+      std::max({taps * t.writers * step, taps * (step + kWriterTurn), (read + loaded) / kSharedRate,
+                loaded / kL2Rate, c.prepares() * t.span_pixels() * kPreparingLine});
   double item = slab * c.slabs() / t.phases() + kItemSetUp;
   double arranging = 2.0 * c.arranged_bytes() / multiprocessors / kMemoryRate;
   return kLaunches + arranging +
@@ -58,7 +60,7 @@ double clocks(const StreamedConfig& c, int64_t multiprocessors) {
 // Each further slot goes to the ring that reaches less far ahead.
 bool fill_rings(StreamedConfig& c, int64_t shared_bytes) {
   int64_t taps = c.tile.problem.taps(), boxes = box_loads(c);
-  c.box_slots = c.weight_slots = kMinSlots;
+  c.box_slots = c.prepares() ? kMinPreparedBoxes : kMinSlots, c.weight_slots = kMinSlots;
   if (c.shared_bytes() > shared_bytes) return false;
   auto grows = [&](int64_t& slots) {
     ++slots;
@@ -81,7 +83,7 @@ int64_t longest_lead(const StreamedConfig& c) {
     taps = visit[kOpensBox] ? 1 : taps + 1;
     if (visit[kClosesBox]) fewest = std::min(fewest, taps);
   }
-  return std::min({kMaxLead, c.weight_slots - 1, c.box_slots * fewest});
+  return std::min({kMaxLead, c.weight_slots - 1, (c.box_slots - c.prepares()) * fewest});
 }
 
 // So that a tile can take several small samples.
@@ -106,11 +108,15 @@ std::vector<std::array<int64_t, 3>> shapes_of(int64_t strips) {
 }  // namespace
 
 std::optional<StreamedConfig> streamed_config(const Problem& p, HopperLimits limits) {
-  if (!p.forward() || p.groups > 1 || !p.prologue.empty() || !suits_tensor_copies(p)) return {};
+  if (!p.forward() || p.groups > 1 || !suits_tensor_copies(p)) return {};
+  // With one tap, or in TF32, the products would wait for the steps.
+  bool can_prepare = p.op == Op::kFprop && !p.strided() && p.taps() > 1 && p.item_size() == 2;
+  if (!p.prologue.empty() && !can_prepare) return {};
   std::optional<Problem> joined = p.taps() == 1 ? with_axes_joined(p) : std::nullopt;
   int64_t sample_pixels = p.values().elements() / p.values().shape.back() / p.batch;
   StreamedConfig c{
       {joined ? *joined : with_batch_as_axis(p), p.op == Op::kDgrad, true, {}, sample_pixels}};
+  c.batch_is_axis = !joined && p.rank < 3;
   c.tile.source_block = c.tile.source_slab = kLineBytes / p.item_size();
   double least = p.offers("cudnn") ? kHopeless * floor_clocks(p, limits.multiprocessors) : INFINITY;
   std::optional<StreamedConfig> best;
@@ -119,7 +125,7 @@ std::optional<StreamedConfig> streamed_config(const Problem& p, HopperLimits lim
     for (const auto& shape : shapes_of(writers)) {
       bool mixes_samples =
           joined ? joined->batch < p.batch && sample_pixels % shape[2] : p.rank < 3 && shape[0] > 1;
-      if (mixes_samples && p.moments == Extent::kSample) continue;
+      if (mixes_samples && (p.moments == Extent::kSample || p.has_input_operands())) continue;
       if (!cut_into_tiles(c.tile, shape) || !fill_rings(c, limits.shared_bytes)) continue;
       c.lead = longest_lead(c);
       double cost = clocks(c, limits.multiprocessors);

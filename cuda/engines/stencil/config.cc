@@ -186,8 +186,8 @@ KernelSource StencilConfig::source() const {
 
 std::vector<StencilConfig> stencil_configs(const Problem& p) {
   if (!p.offers("stencil") || !p.taps_major || p.dtype == Dtype::kFloat64 ||
-      p.op == Op::kBiasGrad || p.normalises() || p.transposed || p.copies > 1 ||
-      (p.recomputes() && !can_recompute(p))) {
+      p.op == Op::kBiasGrad || p.normalises() || p.has_input_operands() || p.transposed ||
+      p.copies > 1 || (p.recomputes() && !can_recompute(p))) {
     return {};
   }
   std::vector<StencilConfig> all;

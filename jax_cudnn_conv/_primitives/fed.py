@@ -1,0 +1,97 @@
+"""A layer that is also told how its input is made: by a scale, a shift and an activation.
+
+Where the call can apply those as it loads, nothing reads the input, and XLA never writes it. Under
+any transformation it is the plain layer, since a weight gradient needs that input anyway.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.interpreters import ad
+
+from .._lowering import gpu_path
+from .._lowering.lax_steps import operands_in
+from .._lowering.rewrites import REWRITES
+from .._lowering.route import normalises_on_load
+from .._lowering.slicing import slice_up
+from .._model.problem import Problem
+from .._model.steps import Extent, Step, Steps
+from . import common
+from .convolution import input_names
+from .layer import layer
+from .moments import convolve_with_moments
+from .parts import Named
+
+
+class Recipe(NamedTuple):
+    source: Array  # Shaped and typed as the input.
+    scale: Array  # (copies, batch, channels), in float32.
+    shift: Array
+
+
+def fed_layer(
+    problem: Problem, moments: Extent | None, inputs: Named, recipe: Recipe, activation: Steps
+) -> list[Array]:
+    """The result, and its `moments` if it has any."""
+    given = (inputs[name] for name in input_names(problem))
+    results = fed_p.bind(*given, *recipe, problem=problem, moments=moments, activation=activation)
+    return common.checkable(results)
+
+
+def _plain(*inputs: Array, problem: Problem, moments: Extent | None, **_: Any) -> list[Array]:
+    named = dict(zip(input_names(problem), inputs))
+    return convolve_with_moments(problem, named, moments) if moments else [layer(problem, named)]
+
+
+def _on_gpu(
+    *inputs: Array, problem: Problem, moments: Extent | None, activation: Steps, devices: int
+) -> list[Array]:
+    as_stated = normalises_on_load(problem) and not any(rewrite(problem) for rewrite in REWRITES)
+    named, recipe = dict(zip(input_names(problem), inputs)), Recipe(*inputs[-3:])
+    affine = (Step(kind, extent="sample", dtype=recipe.scale.dtype) for kind in ("scale", "add"))
+    fed = problem.but(prologue=(*affine, *activation))
+    if not (slicing := as_stated and slice_up(fed, devices)):
+        return _plain(*inputs, problem=problem, moments=moments)
+    operands = [*operands_in(problem.epilogue, named), recipe.scale, recipe.shift]
+    w = named["w"].astype(problem.dtype)
+    return gpu_path.call(slicing, recipe.source, w, operands, moments)
+
+
+fed_p = common.new_primitive("fed", on_gpu=_on_gpu, elsewhere=_plain)
+
+
+@fed_p.def_abstract_eval
+def _types(*inputs: Any, problem: Problem, moments: Extent | None, **_: Any) -> Any:
+    shape = problem.result_shape
+    types = [(shape, problem.result_dtype)]
+    if moments:
+        types += [(Step("add", extent=moments).operand_shape(shape), inputs[-1].dtype)] * 2
+    return [common.shaped(inputs[0], *one) for one in types]
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    own = len(input_names(params["problem"]))
+    return common.jvp_through(_plain, primals[:own], tangents[:own], **params)
+
+
+def _transpose(cotangents: Sequence[Any], *inputs: Any, **params: Any) -> list[Any]:
+    own = dict(enumerate(inputs[: len(input_names(params["problem"]))]))
+    linear = [i for i, one in own.items() if ad.is_undefined_primal(one)]
+
+    def of_linear(*values: Array) -> list[Array]:
+        return _plain(*(own | dict(zip(linear, values))).values(), **params)
+
+    zeros = [ad.instantiate_zeros(ad.Zero(own[i].aval)) for i in linear]
+    found = jax.linear_transpose(of_linear, *zeros)(list(map(ad.instantiate_zeros, cotangents)))
+    return list(map(dict(zip(linear, found)).get, range(len(inputs))))
+
+
+def _batch(size: int, inputs: Sequence[Array], axes: common.Axes, **params: Any) -> list[Array]:
+    return jax.vmap(partial(_plain, **params), tuple(axes))(*inputs)
+
+
+common.define_derivatives(fed_p, _jvp, _transpose)
+common.define_batching(fed_p, _batch)
