@@ -1,5 +1,6 @@
-"""Finds max pooling among the convolutions."""
+"""Finds max and average pooling among the convolutions."""
 
+from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any
@@ -8,7 +9,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from .._model.dtypes import GPU_DTYPES
-from .._primitives.pooling import Windows, max_pool
+from .._primitives.pooling import Windows, max_pool, sum_pool
 from .dataflow import Dataflow
 from .equations import defer, dtype_of, shape_of
 from .frames import Frames
@@ -16,15 +17,19 @@ from .placement import run_as_typed
 
 # Each tap is written out, and each window that a position lies in.
 _MAX_TAPS = 27
+_POOLS = {"reduce_window_max": max_pool, "reduce_window_sum": sum_pool}
 
 
 def replace_pools(flow: Dataflow, frames: Frames) -> dict[int, list[JaxprEqn]]:
     return {
-        position: [defer(eqn, partial(_run, windows, eqn.outvars[0].aval))]
+        position: [
+            defer(
+                eqn,
+                partial(_run, partial(_POOLS[eqn.primitive.name], windows), eqn.outvars[0].aval),
+            )
+        ]
         for position, eqn in enumerate(flow.eqns)
-        if eqn.primitive.name == "reduce_window_max"
-        and eqn.outvars[0] in frames
-        and (windows := _windows(eqn))
+        if eqn.primitive.name in _POOLS and eqn.outvars[0] in frames and (windows := _windows(eqn))
     }
 
 
@@ -42,5 +47,5 @@ def _windows(eqn: JaxprEqn) -> Windows | None:
     return Windows(tuple(sizes), tuple(strides), tuple(map(tuple, params["padding"])))
 
 
-def _run(windows: Windows, aval: Any, x: Array) -> list[Array]:
-    return run_as_typed(lambda x: [max_pool(windows, x)], [x], [aval])
+def _run(pool: Callable[[Array], Array], aval: Any, x: Array) -> list[Array]:
+    return run_as_typed(lambda x: [pool(x)], [x], [aval])

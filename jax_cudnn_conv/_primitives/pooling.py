@@ -1,6 +1,7 @@
-"""Max pooling whose backward pass is one loop over dx, from a byte for each window.
+"""Pooling whose backward pass is one loop over dx. For maxima it reads a byte for each window.
 
-lax's own finds the maxima again, writes four indices for each, zeroes dx and scatters into it.
+lax's own finds the maxima again, writes four indices for each, zeroes dx and scatters into it. For
+sums it runs the whole window over dy with zeros inserted.
 """
 
 from collections import defaultdict
@@ -75,8 +76,20 @@ def _with_choices_jvp(windows: Windows, primals: Any, tangents: Any) -> Any:
     return (y, choices), (dot, np.zeros(choices.shape, jax.dtypes.float0))
 
 
-def _chosen(windows: Windows, choices: Array, values: Array) -> Array:
-    cells = _in_cells(windows, widen(values))
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def sum_pool(windows: Windows, x: Array) -> Array:
+    return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, *windows)
+
+
+@sum_pool.defjvp
+def _sum_pool_jvp(windows: Windows, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    dot = jax.checkpoint(partial(_chosen, windows, None), prevent_cse=False)(*tangents)
+    return sum_pool(windows, *primals), dot
+
+
+def _chosen(windows: Windows, choices: Array | None, values: Array) -> Array:
+    """For each window, the value at the tap that it has chosen, or else the sum of all."""
+    cells, counts = _in_cells(windows, widen(values)), windows.counts(values.shape)
     inside = tuple(range(1, cells.ndim, 2))
     # For each shift, which tap lies at each place in a cell.
     numbers: dict[Shape, np.ndarray] = defaultdict(lambda: np.full(windows.strides, -1, np.int8))
@@ -84,10 +97,12 @@ def _chosen(windows: Windows, choices: Array, values: Array) -> Array:
         numbers[shift][within] = number
     terms = []
     for shift, own in numbers.items():
-        moved = _shifted(choices, tuple(-n for n in shift), cells.shape[::2], 0)
-        chosen = jnp.expand_dims(moved, inside) == np.expand_dims(own, tuple(i - 1 for i in inside))
-        picked = jnp.where(chosen, cells, 0).sum(inside)
-        terms.append(_shifted(picked, shift, choices.shape, 0))
+        taps = np.expand_dims(own, tuple(i - 1 for i in inside))
+        chosen: Any = taps >= 0
+        if choices is not None:
+            moved = _shifted(choices, tuple(-n for n in shift), cells.shape[::2], 0)
+            chosen = jnp.expand_dims(moved, inside) == taps
+        terms.append(_shifted(jnp.where(chosen, cells, 0).sum(inside), shift, counts, 0))
     return sum(terms[1:], terms[0]).astype(values.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Max pooling gives lax's values and gradients to the bit, ties included."""
+"""Pooling gives lax's values and gradients to the bit, ties included."""
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +23,12 @@ POOLS = {
 }
 
 
-def pooled_copy(window, strides, padding):
+def pooled_copy(window, strides, padding, reduction=(-jnp.inf, lax.max)):
     padding = padding if isinstance(padding, str) else ((0, 0), *padding, (0, 0))
 
     def fn(x):
         y = conv(x, jnp.eye(x.shape[-1]).reshape(*[1] * len(window), *x.shape[-1:] * 2))
-        return lax.reduce_window(y, -jnp.inf, lax.max, (1, *window, 1), (1, *strides, 1), padding)
+        return lax.reduce_window(y, *reduction, (1, *window, 1), (1, *strides, 1), padding)
 
     return fn
 
@@ -54,6 +54,23 @@ def test_ties_go_where_lax_sends_them(name, dtype):
         return fn(x), y, *pullback(few_values(1, *y.shape, dtype=dtype))
 
     assert not scatters(fn, x)
+    found, expected = (jax.jit(results, static_argnums=0)(f) for f in (jcc.accelerate(fn), fn))
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_the_gradient_of_a_sum_runs_no_window(name):
+    size, *pool = POOLS[name]
+    fn, x = pooled_copy(*pool, (0.0, lax.add)), few_values(0, 2, *size, 3)
+
+    def results(fn):
+        y, pullback = jax.vjp(fn, x)
+        dy = few_values(1, *y.shape)
+        return y, *pullback(dy), *jax.linear_transpose(fn, x)(dy), jax.jvp(fn, (x,), (x**2,))[1]
+
+    gradient = jax.jit(jax.grad(lambda x: jcc.accelerate(fn)(x).sum()))
+    assert "reduce_window" not in gradient.lower(x).as_text()
     found, expected = (jax.jit(results, static_argnums=0)(f) for f in (jcc.accelerate(fn), fn))
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
