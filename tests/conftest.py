@@ -9,6 +9,10 @@ if "JAX_CUDNN_CONV_CACHE_DIR" not in os.environ:
     os.environ["JAX_CUDNN_CONV_CACHE_DIR"] = _cache.name
 # The references multiply small matrices, for which BLAS's threads only spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# XLA's older emitters for the CPU compile in half the time.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+)
 
 import jax
 import pytest

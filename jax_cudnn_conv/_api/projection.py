@@ -7,16 +7,19 @@ w. So y is never written, and the backward pass reads neither it nor a gradient 
 from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._model.dtypes import widen
+from .._model.geometry import Axis, Geometry
 from .._model.kinds import AFFINE
+from .._model.options import current_options
+from .._model.problem import Problem
+from .._primitives.convolution import convolve
 from .fusion import Applied
-from .gradients import conv_wgrad
 
 # The statistics' share of dx is below one rounding of the convolution's share, which is rounded
 # already. Their sum would round back to that share, unless it is scaled off the grid first.
@@ -57,25 +60,32 @@ def project(x: Array, w: Array) -> Projection:
     mean = lax.stop_gradient(total / count)
     centred, shrunk = (wide - mean) * _OFF_THE_GRID, w / _OFF_THE_GRID
     # With a cast each, the two gradients are added in float32.
-    squares = (shrunk * _times(_gram(centred.astype(x.dtype)), shrunk)).sum(0)
+    gram = _gram(_gram_problem(x), centred.astype(x.dtype))
+    squares = (shrunk * _times(gram, shrunk)).sum(0)
     total = _times(total - lax.stop_gradient(total), w)
     return Projection(centred.astype(x.dtype), shrunk, _times(mean, w), total, squares)
 
 
-def _products(a: Array, b: Array) -> Array:
+def _gram_problem(x: Array) -> Problem:
+    """It holds the options, since their block may have ended before a derivative is taken."""
+    batch, *sizes, channels = x.shape
+    geometry = Geometry(batch, channels, channels, tuple(Axis(n, n, 1) for n in sizes))
+    problem = Problem("wgrad", geometry, x.dtype, lax.Precision.DEFAULT, None, current_options())
+    return problem.with_wide_dw()
+
+
+def _products(problem: Problem, a: Array, b: Array) -> Array:
     channels = a.shape[-1]
-    shape = (*[1] * (a.ndim - 2), channels, channels)
-    dtype = widen(a).dtype
-    return conv_wgrad(a, b, shape, preferred_element_type=dtype).reshape(channels, channels)
+    return convolve(problem, {"a": a[None], "w": b[None]})[0].reshape(channels, channels)
 
 
-@jax.custom_jvp
-def _gram(x: Array) -> Array:
-    return _products(x, x)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gram(problem: Problem, x: Array) -> Array:
+    return _products(problem, x, x)
 
 
 @_gram.defjvp
-def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _gram_jvp(problem: Problem, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """One product, where JAX's rule would have two."""
-    half = _products(*primals, *tangents)
-    return _gram(*primals), half + half.T
+    half = _products(problem, *primals, *tangents)
+    return _gram(problem, *primals), half + half.T

@@ -31,7 +31,7 @@ from .row import Row
 
 _NO_GPU = "not running on an NVIDIA GPU"
 _NOT_ROUTED = "calls lax directly; wrap it in accelerate"
-_AFTER_STATISTICS = "A norm or gate waits for these sums, so XLA applies it in another pass."
+_AFTER_STATISTICS = "A norm or gate waits for these sums, so another pass or layer applies it."
 
 
 class Target(NamedTuple):

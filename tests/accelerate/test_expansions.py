@@ -1,5 +1,6 @@
 """A batch norm that is folded into the widening 1x1 convolution before it."""
 
+import json
 from functools import partial
 
 import flax.linen as nn
@@ -16,6 +17,7 @@ import jax_cudnn_conv as jcc
 from ..support import norms
 from ..support.cases import as_if_expansions_were_large, as_if_large, normal
 from ..support.norms import assert_as_accurate_as_lax, conv, passes, problems_of, with_gradients
+from ..support.platforms import cuda_text, problems_in
 from .test_links import TRANSFORMATIONS, junctions_of
 
 CHANNELS, FEATURES = 16, 32
@@ -188,6 +190,17 @@ def test_on_a_mesh(kind):
         step = jax.jit(lambda *args: (fn(*args), jax.grad(lambda *a: fn(*a).sum())(*args)))
         assert ("op='wgrad'" in str(jax.make_jaxpr(fn)(*args))) == manual
         np.testing.assert_allclose(np.float32(step(*args)[0]), np.float32(expected), atol=2**-4)
+
+
+def test_every_call_keeps_the_options_after_their_block():
+    @jax.jit
+    def loss(*args):
+        with jcc.options(deterministic=True):
+            return jcc.accelerate(block)(*args).sum()
+
+    calls = problems_in(cuda_text(jax.grad(loss, (0, 1)), *inputs()))
+    convolutions = [call for call in map(json.loads, calls) if call["op"] != "bias_grad"]
+    assert len(convolutions) >= 4 and all(call.get("deterministic") for call in convolutions)
 
 
 def test_the_plan_names_the_layer():

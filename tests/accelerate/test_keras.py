@@ -17,6 +17,7 @@ from ..support.cases import assert_trees_close, normal
 from ..support.platforms import cuda_calls
 from ..support.recipes import check_recipe
 from .test_accelerate import exact  # noqa: F401
+from .test_channel_norms import norms_of
 
 pytestmark = pytest.mark.usefixtures("exact")
 X, Y = np.asarray(normal(0, 8, 6, 6, 3)), np.asarray(normal(1, 8, 2))
@@ -46,6 +47,16 @@ def training_calls(model, *shape):
         return model.stateless_call(trainable, others, x, training=True)[0].astype("float32").sum()
 
     return cuda_calls(jax.grad(loss), *types(model), jax.ShapeDtypeStruct(shape, "float32"))
+
+
+@pytest.mark.parametrize("norm", [layers.LayerNormalization, layers.RMSNormalization])
+def test_a_norm_over_the_channels_is_one_pass(norm):
+    model = keras.Sequential([keras.Input(X.shape[1:]), layers.Conv2D(8, 3), norm()])
+    expected = model(X)
+    assert (
+        len(norms_of(lambda x: model.stateless_call(model.trainable_variables, [], x)[0], X)) == 1
+    )
+    assert_trees_close(jcc.accelerate(model)(X), expected)
 
 
 def test_the_recipe(cpu_custom_calls):
