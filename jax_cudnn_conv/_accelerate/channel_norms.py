@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
 from .._model.dtypes import widen
 from .._model.norm import Norm, kernel_takes
@@ -17,7 +17,15 @@ from .._primitives.norm import normalise
 from . import views
 from .activations import activation_after
 from .dataflow import Dataflow
-from .equations import defer, dtype_of, has_static_shape, is_placed_alike, is_view, shape_of
+from .equations import (
+    Changes,
+    defer,
+    dtype_of,
+    has_static_shape,
+    is_placed_alike,
+    is_view,
+    shape_of,
+)
 from .frames import Frame, Frames
 from .norm_algebra import Algebra, Value
 from .placement import run_as_typed
@@ -25,7 +33,6 @@ from .polynomials import ONE, Monomial
 from .sources import is_widening
 from .views import View
 
-Changes = dict[int, list[JaxprEqn]]
 Terms = tuple[tuple[Monomial, float], ...]
 
 

@@ -20,6 +20,9 @@ CAST = "convert_element_type"
 RETYPINGS = ("copy", "pvary", "pcast")
 WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
 
+# By position, what stands in place of an equation.
+Changes = dict[int, list[JaxprEqn]]
+
 # The kind of step that each of these primitives can be.
 AFFINE_KINDS = {"add": "add", "sub": "add", "mul": "scale", "div": "scale"}
 

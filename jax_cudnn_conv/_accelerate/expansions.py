@@ -13,7 +13,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 from jax.sharding import get_abstract_mesh
 
 from .._api.call import Layout
@@ -24,7 +24,7 @@ from .._model.steps import MAX_STEPS
 from . import views
 from .branches import Branches
 from .epilogue import take_epilogue
-from .equations import allowing, defer, dtype_of, shape_of, var_like
+from .equations import Changes, allowing, defer, dtype_of, shape_of, var_like
 from .frames import Frame
 from .layer import FoundStep, Layer
 from .links import Links
@@ -38,7 +38,6 @@ _MIN_BYTES_GAINED = 2**26
 _MIN_WIDENING = 2
 _MAX_CHANNELS = 256  # The Gram matrix takes as many products for each element.
 
-Changes = dict[int, list[JaxprEqn]]
 Job = Callable[[Projection, Sequence[Applied]], Sequence[Array]]
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from math import prod
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
 from .._model.dtypes import GPU_DTYPES, sum_dtype
 from .._model.steps import Step, Steps
@@ -16,15 +16,13 @@ from . import views
 from .activations import activation_after
 from .branches import Branch, Branches
 from .dataflow import Dataflow
-from .equations import defer, dtype_of, shape_of
+from .equations import Changes, defer, dtype_of, shape_of
 from .expansions import fold_norm
 from .frames import Frames
 from .layer import FoundStep, Making
 from .links import Links
 from .norm_passes import Job, Sums, Written, add_residual, run_pass, widened
 from .sources import Source, is_widening
-
-Changes = dict[int, list[JaxprEqn]]
 
 # With fewer positions in a sample, its sums take more memory than its values.
 _MIN_POSITIONS = 16

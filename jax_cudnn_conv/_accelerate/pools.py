@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from .._model.dtypes import GPU_DTYPES
 from .._primitives.pooling import Windows, max_pool, sum_pool
 from .dataflow import Dataflow
-from .equations import defer, dtype_of, shape_of
+from .equations import Changes, defer, dtype_of, shape_of
 from .frames import Frames
 from .placement import run_as_typed
 
@@ -20,7 +20,7 @@ _MAX_TAPS = 27
 _POOLS = {"reduce_window_max": max_pool, "reduce_window_sum": sum_pool}
 
 
-def replace_pools(flow: Dataflow, frames: Frames) -> dict[int, list[JaxprEqn]]:
+def replace_pools(flow: Dataflow, frames: Frames) -> Changes:
     return {
         position: [
             defer(

@@ -19,6 +19,7 @@ from .dense import match_dense
 from .epilogue import take_epilogue
 from .equations import (
     WITH_RULES,
+    Changes,
     allowing,
     bind,
     contents,
@@ -60,7 +61,7 @@ def substitute(implementation: str | None, jaxpr: Any, tangents: int = 0) -> Any
     eqns = [eqn for span in spans for eqn in span.eqns]
     flow = Dataflow(eqns, jaxpr.outvars, jaxpr.invars[len(jaxpr.invars) - tangents :])
     frames = {} if implementation == "xla" else frames_of(flow)
-    changes: dict[int, list[JaxprEqn]] = {}
+    changes: Changes = {}
     layers: list[Layer] = []
     for position, eqn in enumerate(eqns):
         layer = None

@@ -135,6 +135,20 @@ def jvp_through(
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
+def transpose_through(
+    function: Function, cotangents: Sequence[Any], operands: Sequence[Any], **params: Any
+) -> list[Any]:
+    """A transpose rule from an equivalent function."""
+    linear = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+
+    def of_linear(*values: Array) -> Sequence[Array]:
+        return function(*(dict(enumerate(operands)) | dict(zip(linear, values))).values(), **params)
+
+    zeros = [ad.instantiate_zeros(ad.Zero(operands[i].aval)) for i in linear]
+    found = jax.linear_transpose(of_linear, *zeros)(list(map(ad.instantiate_zeros, cotangents)))
+    return list(map(dict(zip(linear, found)).get, range(len(operands))))
+
+
 class Unmapped(NamedTuple):
     value: Array
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.interpreters import ad
 
 from .._lowering import gpu_path
 from .._lowering.lax_steps import operands_in
@@ -32,6 +31,9 @@ class Recipe(NamedTuple):
     shift: Array
 
 
+_RECIPE = len(Recipe._fields)  # The last inputs, which only repeat what the first one says.
+
+
 def fed_layer(
     problem: Problem, moments: Extent | None, inputs: Named, recipe: Recipe, activation: Steps
 ) -> list[Array]:
@@ -50,7 +52,7 @@ def _on_gpu(
     *inputs: Array, problem: Problem, moments: Extent | None, activation: Steps, devices: int
 ) -> list[Array]:
     as_stated = normalises_on_load(problem) and not any(rewrite(problem) for rewrite in REWRITES)
-    named, recipe = dict(zip(input_names(problem), inputs)), Recipe(*inputs[-3:])
+    named, recipe = dict(zip(input_names(problem), inputs)), Recipe(*inputs[-_RECIPE:])
     affine = (Step(kind, extent="sample", dtype=recipe.scale.dtype) for kind in ("scale", "add"))
     fed = problem.but(prologue=(*affine, *activation))
     if not (slicing := as_stated and slice_up(fed, devices)):
@@ -73,20 +75,12 @@ def _types(*inputs: Any, problem: Problem, moments: Extent | None, **_: Any) -> 
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    own = len(input_names(params["problem"]))
-    return common.jvp_through(_plain, primals[:own], tangents[:own], **params)
+    return common.jvp_through(_plain, primals[:-_RECIPE], tangents[:-_RECIPE], **params)
 
 
 def _transpose(cotangents: Sequence[Any], *inputs: Any, **params: Any) -> list[Any]:
-    own = dict(enumerate(inputs[: len(input_names(params["problem"]))]))
-    linear = [i for i, one in own.items() if ad.is_undefined_primal(one)]
-
-    def of_linear(*values: Array) -> list[Array]:
-        return _plain(*(own | dict(zip(linear, values))).values(), **params)
-
-    zeros = [ad.instantiate_zeros(ad.Zero(own[i].aval)) for i in linear]
-    found = jax.linear_transpose(of_linear, *zeros)(list(map(ad.instantiate_zeros, cotangents)))
-    return list(map(dict(zip(linear, found)).get, range(len(inputs))))
+    found = common.transpose_through(_plain, cotangents, inputs[:-_RECIPE], **params)
+    return [*found, *[None] * _RECIPE]
 
 
 def _batch(size: int, inputs: Sequence[Array], axes: common.Axes, **params: Any) -> list[Array]:

@@ -152,15 +152,8 @@ def _transpose(
     function: common.Function, cotangents: Sequence[Any], *operands: Any, **params: Any
 ) -> list[Any]:
     """For a function that is linear, as a centred and scaled value is."""
-    linear = [i for i, operand in enumerate(operands) if i and ad.is_undefined_primal(operand)]
-
-    def of_linear(*values: Array) -> Sequence[Array]:
-        chosen = dict(enumerate(operands)) | dict(zip(linear, values))
-        return _from_wide(function)(*chosen.values(), **params)
-
-    zeros = [ad.instantiate_zeros(ad.Zero(operands[i].aval)) for i in linear]
-    found = jax.linear_transpose(of_linear, *zeros)(list(map(ad.instantiate_zeros, cotangents)))
-    return list(map(dict(zip(linear, found)).get, range(len(operands))))
+    without_x = (None, *operands[1:])
+    return common.transpose_through(_from_wide(function), cotangents, without_x, **params)
 
 
 def _drop_unused_totals(used: Sequence[bool], eqn: JaxprEqn) -> JaxprEqn:

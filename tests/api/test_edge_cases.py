@@ -12,7 +12,7 @@ import jax_cudnn_conv as jcc
 from jax_cudnn_conv._lowering import slicing
 
 from ..support.cases import Case, assert_close, normal
-from ..support.platforms import cuda_calls
+from ..support.platforms import ON_GPU, cuda_calls
 
 NCHW = ("NCHW", "OIHW", "NCHW")
 conv_nchw = partial(jcc.conv, dimension_numbers=NCHW, padding="VALID")
@@ -82,7 +82,8 @@ CASES = {
     "transposed_with_holes": Case((2, 4, 3, 16), (1, 2), 16, 3, transposed=True, dtype="bfloat16"),
     "transposed_beyond_the_window": Case((2, 4, 8), (2,), 8, 2, ((-3, -2),), transposed=True),
     "greedy_engine": Case((1, 168, 64, 128), (3, 3), 128, dtype="float16"),
-    "slow_candidate": Case((1, 224, 224, 3), (16, 16), 768, 16, "VALID"),
+    # On a CPU, lax takes minutes over the zeros in the dgrad of the whole image.
+    "slow_candidate": Case((1, *[224 if ON_GPU else 32] * 2, 3), (16, 16), 768, 16, "VALID"),
 }
 
 

@@ -89,7 +89,9 @@ def test_what_is_written_reads_back_the_same(text):
         ('"saved_at":0', '"saved_at":3', "not one of the epilogue's values"),
         ('["saved","float32"]', '["saved","bfloat16"]', "typed as the result"),
         ('"prologue_of":"x"', '"prologue_of":"y"', "the prologue must be of"),
-        ('{"kind":"silu"}', '{"kind":"add","extent":"full"}', "a prologue takes no operand"),
+        ('{"kind":"silu"}', '{"kind":"add","extent":"full"}', "takes operands, by sample"),
+        ('{"kind":"silu"}', '{"kind":"add","extent":"sample"}', "operand3 is missing"),
+        ('"batch"', '"centres":true,"batch"', "are for a norm"),
         ('{"kind":"silu"}', ",".join(['{"kind":"silu"}'] * 7), "too many steps"),
     ],
 )
