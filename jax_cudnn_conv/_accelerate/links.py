@@ -102,7 +102,9 @@ class Links:
 
 def _can_link(flow: Dataflow, layer: Layer) -> bool:
     eqn = flow.eqns[layer.anchor]
-    meshes = [jax.sharding.get_abstract_mesh(), eqn.ctx.cur_abstract_mesh]
+    meshes = [jax.sharding.get_abstract_mesh()]
+    with eqn.ctx.manager:
+        meshes.append(jax.sharding.get_abstract_mesh())
     atoms: list[Any] = [*layer.inputs, layer.result]
     meshes += [atom.aval.sharding.mesh for atom in atoms]
     return (
