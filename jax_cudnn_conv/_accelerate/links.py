@@ -110,7 +110,7 @@ def _can_link(flow: Dataflow, layer: Layer) -> bool:
     return (
         layer.dtype.name in GPU_DTYPES
         and 0 not in (*layer.lhs_shape, *layer.shape)
-        and not any(mesh is not None and mesh.explicit_axes for mesh in meshes)
+        and not any(mesh.explicit_axes for mesh in meshes)
         and not flow.is_tangent(layer.result)
         and not _is_weight_gradient(eqn)
     )
