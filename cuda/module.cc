@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "engines/banded/config.h"
 #include "engines/cudnn/engines.h"
 #include "engines/cudnn/errata.h"
 #include "engines/direct/engine.h"
@@ -96,6 +97,18 @@ py::list stencil_kernels(const std::string& problem) {
     list.append(py::dict("name"_a = config.name(), "source"_a = config.source().text(),
                          "threads"_a = config.threads(), "variants"_a = config.variants(),
                          "transposed"_a = config.transposed));
+  }
+  return list;
+}
+
+py::list banded_kernels(const std::string& problem, int multiprocessors, int shared_bytes) {
+  py::list list;
+  for (const BandedConfig& c :
+       banded_configs(Problem::parse(problem), multiprocessors, shared_bytes)) {
+    list.append(py::dict("name"_a = c.name(), "source"_a = c.source().text(),
+                         "threads"_a = c.threads, "variants"_a = c.variants(),
+                         "workers"_a = c.workers, "shared_bytes"_a = c.shared_bytes(),
+                         "transposed"_a = c.transposed));
   }
   return list;
 }
@@ -208,6 +221,7 @@ PYBIND11_MODULE(_native, m) {
   m.def("cudnn_engines", cudnn_engines);
   m.def("erratum_source", erratum_source);
   m.def("stencil_kernels", stencil_kernels);
+  m.def("banded_kernels", banded_kernels, "problem"_a, "multiprocessors"_a, "shared_bytes"_a);
   m.def("hopper_kernels", hopper_kernels, "problem"_a, "multiprocessors"_a, "shared_bytes"_a);
   m.def("streamed_kernels", streamed_kernels, "problem"_a, "multiprocessors"_a, "shared_bytes"_a);
   m.def("pass_kernel", pass_kernel);

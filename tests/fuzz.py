@@ -29,6 +29,7 @@ from .support.cases import (
     as_if_copies_were_large,
     as_if_expansions_were_large,
     as_if_large,
+    as_if_parts_were_large,
     assert_close,
     normal,
     random_case,
@@ -194,6 +195,20 @@ TRANSFORMATIONS = (
 )
 
 
+def with_large_depthwise_window(case, rng):
+    """Which `random_case` is too small to draw."""
+    if case.rank > 2 or case.dtype not in ("bfloat16", "float16"):
+        return case
+    window = rng.integers(7, 16, 2) if case.rank == 2 else rng.integers(15, 70, 1)
+    sizes, channels = (
+        window + rng.integers(0, 200 // case.rank**3, case.rank),
+        8 * rng.integers(1, 6),
+    )
+    plain = {"strides": 1, "dilation": 1, "padding": str(rng.choice(["SAME", "VALID"]))}
+    x = tuple(map(int, (case.x[0], *sizes, channels)))
+    return case.but(x=x, window=tuple(window.tolist()), features=x[-1], groups=x[-1], **plain)
+
+
 def run(seed):
     rng = np.random.default_rng(seed)
     case = random_block(rng) if rng.integers(4) else random_case(rng)
@@ -210,8 +225,13 @@ def run(seed):
     crops = not isinstance(case.padding, str) and np.min(case.padding) < 0
     if rng.integers(4) == 0 and not (case.transposed or crops):
         case = case.but(modes=tuple(rng.choice(MODES, case.rank).tolist()))
+    if seed % 8 == 2 and case.groups == 1:
+        case = case.but(x=(*case.x[:-1], 24), parts=(16, 8))
+    elif seed % 16 == 4:
+        case = with_large_depthwise_window(case, rng)
+    wide, parts = jax.enable_x64(case.dtype == jnp.float64.dtype), as_if_parts_were_large()
     try:
-        with jax.enable_x64(case.dtype == jnp.float64.dtype), options, sizes, copies, borders:
+        with wide, options, sizes, copies, borders, parts:
             transformation(case)
     except Exception as error:
         error.add_note(f"{transformation.__name__} of {case}")

@@ -56,7 +56,7 @@ struct Family {
   bool gives_moments = false;
 };
 
-extern const Family kStencilFamily, kHopperFamily, kStreamedFamily, kCudnnFamily, kCudnnFusedFamily,
-    kSeparateFamily, kSplitFamily, kStackedFamily, kSummedFamily, kDirectFamily;
+extern const Family kStencilFamily, kBandedFamily, kHopperFamily, kStreamedFamily, kCudnnFamily,
+    kCudnnFusedFamily, kSeparateFamily, kSplitFamily, kStackedFamily, kSummedFamily, kDirectFamily;
 
 }  // namespace jcc

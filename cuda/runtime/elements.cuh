@@ -135,4 +135,13 @@ void store(Type* to, const Real* values) {
   }
 }
 
+// Value i of `count`, after its rounding.
+template <typename Type>
+float as_stored(const float* values, int count, int i) {
+  constexpr int IN_WORD = 4 / sizeof(Type);
+  if (count % IN_WORD) values += i, count = 1, i = 0;
+  unsigned word = Type::word(values, count, i / IN_WORD);
+  return Type::get(&word, i % IN_WORD);
+}
+
 void store_one(Element* to, Real value) { store<1>(to, &value); }

@@ -61,6 +61,20 @@ T* opaque(T* pointer) {
   return pointer;
 }
 
+// For Kernel::start_early. The next kernel may start once every block has allowed it, and must
+// wait before it touches what this one writes.
+void allow_next_kernel() {
+#if __CUDA_ARCH__ == 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ == 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 void prefetch_to_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 // Reads memory that the kernel does not write, or gives zeros. As a predicated instruction rather

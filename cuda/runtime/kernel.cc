@@ -162,6 +162,19 @@ std::string compile(const std::string& source, int architecture, bool as_ptx) {
   return code;
 }
 
+void Kernel::start_early(const Device& device) {
+  early_ = device.architecture == 90 && !getenv("NOPDL");
+}
+
+void Kernel::start(CUstream stream, int64_t blocks, int threads, void** arguments) const {
+  CUlaunchAttribute overlap{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchConfig config{
+      unsigned(blocks), 1,        1,     unsigned(threads), 1, 1, unsigned(shared_bytes_),
+      stream,           &overlap, early_};
+  JCC_DRIVER(cuLaunchKernelEx, &config, function_, arguments, nullptr);
+}
+
 int Kernel::blocks_per_multiprocessor(int threads) const {
   int blocks;
   JCC_DRIVER(cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks, function_, threads, 0);

@@ -40,17 +40,21 @@ class Kernel {
   template <typename... Arguments>
   void launch(CUstream stream, int64_t blocks, int threads, const Arguments&... arguments) const {
     void* addresses[] = {const_cast<Arguments*>(&arguments)...};
-    JCC_DRIVER(cuLaunchKernel, function_, blocks, 1, 1, threads, 1, 1, shared_bytes_, stream,
-               addresses, nullptr);
+    start(stream, blocks, threads, addresses);
   }
+  // On Hopper its launch then overlaps the kernel before it. It must call wait_for_previous_kernel.
+  void start_early(const Device& device);
   int blocks_per_multiprocessor(int threads) const;
   int registers() const;
   // Gives every launch this much dynamic shared memory.
   void use_shared_memory(int bytes);
 
  private:
+  void start(CUstream stream, int64_t blocks, int threads, void** arguments) const;
+
   CUfunction function_;
   int shared_bytes_ = 0;
+  bool early_ = false;
 };
 
 // Compiled code, loaded on the current device.

@@ -18,9 +18,10 @@
 namespace jcc {
 namespace {
 
-const std::array kFamilies = {
-    &kStencilFamily, &kHopperFamily, &kStreamedFamily, &kSeparateFamily,   &kSplitFamily,
-    &kStackedFamily, &kSummedFamily, &kCudnnFamily,    &kCudnnFusedFamily, &kDirectFamily};
+const std::array kFamilies = {&kStencilFamily,    &kBandedFamily,   &kHopperFamily,
+                              &kStreamedFamily,   &kSeparateFamily, &kSplitFamily,
+                              &kStackedFamily,    &kSummedFamily,   &kCudnnFamily,
+                              &kCudnnFusedFamily, &kDirectFamily};
 
 constexpr size_t kFallbacksAtOnce = 4;
 

@@ -81,6 +81,7 @@ class Layer:
     positions: list[int]  # Of the equations that the layer replaces.
     dtype: jnp.dtype  # In which it multiplies.
     upsampling: Shape = ()  # Of `lhs`, on each spatial axis.
+    parts: Shape = ()  # As in `Fusion`.
     rhs_views: Sequence[JaxprEqn] = ()  # To apply to `rhs`.
     before: Sequence[FoundStep] = ()
     after: Sequence[FoundStep] = ()
@@ -132,7 +133,7 @@ class Layer:
     def run(self, implementation: str | None, *inputs: Array) -> list[Array]:
         lhs, rhs, before, after = self.arguments(*inputs)
         made_from = self.making and self.making.given(*inputs[-len(self.making.inputs) :])
-        links = self.moments, self.junction, self.before_junction, made_from
+        links = self.moments, self.junction, self.before_junction, made_from, self.parts
         fusion = Fusion(before, after, dtype_of(self.result), *links)
         result, *rest = general.run(
             lhs.astype(self.dtype), rhs, self.params, fusion, implementation, self.upsampling

@@ -1,4 +1,4 @@
-"""Takes what precedes a convolution: padding, upsampling and an activation."""
+"""Takes what precedes a convolution: padding, upsampling, an activation and a concatenation."""
 
 from math import prod
 
@@ -117,6 +117,18 @@ def take_input_activation(flow: Dataflow, layer: Layer) -> None:
     if found and flow.is_in_memory(found.input, found.positions):
         layer.lhs, layer.before = activated._replace(atom=found.input), [found.step]
         layer.positions += [*positions, *found.positions]
+
+
+def take_concatenation(flow: Dataflow, layer: Layer) -> None:
+    """Of the channels. Its equation stays, and XLA drops it if the layer runs on each part."""
+    joined, positions = before_views(flow, layer)
+    eqn = _own_maker(flow, layer, joined)
+    if not eqn or eqn.primitive.name != "concatenate":
+        return
+    axis, channels = eqn.params["dimension"], layer.params["dimension_numbers"].lhs_spec[1]
+    if joined.view[axis] == views.whole(layer.lhs_shape)[channels]:
+        layer.lhs, layer.parts = joined, tuple(shape_of(part)[axis] for part in eqn.invars)
+        layer.positions += positions
 
 
 def _own_maker(flow: Dataflow, layer: Layer, source: Source) -> JaxprEqn | None:

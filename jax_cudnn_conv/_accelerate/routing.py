@@ -42,7 +42,7 @@ from .norms import replace_norms
 from .notes import noted
 from .objects import with_params, with_routed_methods
 from .pools import replace_pools
-from .prologue import take_input_activation, take_padding, take_upsampling
+from .prologue import take_concatenation, take_input_activation, take_padding, take_upsampling
 from .rules import Rules, bind_with_rules
 from .templates import known_rule_sources
 from .weights import take_weights
@@ -113,6 +113,7 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
         take_padding(flow, layer)
         if take_upsampling(flow, layer):
             take_input_activation(flow, layer)
+            take_concatenation(flow, layer)
         take_weights(flow, layer)
         flow.claimed.update(layer.positions)
         take_epilogue(flow, layer)

@@ -40,8 +40,10 @@ def run_block(
     out_sharding: OutSharding,
     implementation: str | None,
     repeats: Shape = (),
+    parts: Shape = (),
 ) -> Array:
-    """`geometry` is that of x with its pixels repeated this often on each spatial axis."""
+    """`geometry` is that of x with its pixels repeated this often on each spatial axis. x may
+    be a concatenation of `parts` with so many channels."""
     data = jnp.result_type(x, w) if dtype is None else check.floating_dtype("dtype", dtype)
     settings = check.precision(precision), check.implementation(implementation), current_options()
     problem = Problem(op, geometry, data, *settings)
@@ -63,7 +65,7 @@ def run_block(
     if dtype is not None and any(map(jnp.iscomplexobj, (x, w, *operands))):
         raise TypeError(f"dtype={data.name} would drop the imaginary part of a complex argument")
 
-    made_from = None
+    made_from, joined = None, x
     if affine:
         fusable = _fusable(before, x.dtype)
         if len(fusable) == len(before):
@@ -79,7 +81,7 @@ def run_block(
     else:
         x = upsampling.repeated(x, layouts[0], repeats)
     fused = _fusable(after, result_dtype)
-    fusion = Fusion(prologue, fused, result_dtype, made_from=made_from)
+    fusion = Fusion(prologue, fused, result_dtype, made_from=made_from, parts=parts * (x is joined))
     (y,) = run_fused(problem, layouts, check_out_sharding(out_sharding), x, w, fusion)
     for function in after[len(fused) :]:
         y = function(y)

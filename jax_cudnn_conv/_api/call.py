@@ -22,7 +22,7 @@ from .._primitives.moments import convolve_with_moments
 from .._primitives.written import with_gradient_written
 from .sharding import OutSharding, Spec, explicit_mesh, following, on_mesh, pin, spec_of
 
-_MANY_WEIGHTS = 2**17
+_MANY_WEIGHTS = 2**10
 
 
 @dataclass(frozen=True)
@@ -130,6 +130,9 @@ def convolution(
         for i, (name, role, array) in enumerate(zip("aw", problem.operands, (a, b))):
             if role == "w" and array.size >= _MANY_WEIGHTS and not problem.lax_reason:
                 array = with_gradient_written(array)
+            if problem.parts and name == "a":
+                inputs[name] = _enter_parts(call, array)
+                continue
             ordered = call.layouts[i].enter(array.astype(problem.dtype_of(role)), g.groups)
             # XLA spreads shardings through reshapes first, and only later through indexing.
             inputs[name] = pin(ordered.reshape(g.shape(role)), mesh, (None, *specs[i]))
@@ -150,6 +153,13 @@ def convolution(
         out_sharding = PartitionSpec(*last.leave_spec(specs[2], g.groups))
     shape = last.shape(problem.result_shape[1:])
     return jax.tree.leaves(on_mesh(run, (a, b, *operands), shape, (), out_sharding))
+
+
+def _enter_parts(call: Call, a: Array) -> Array:
+    """XLA undoes a concatenation only where nothing stands between it and its slices."""
+    problem, layout = call.problem, call.layouts[0]
+    parts = lax.split(a, problem.parts, layout.order[-1])
+    return jnp.concatenate([layout.enter(x.astype(problem.dtype), 1)[None] for x in parts], -1)
 
 
 def _results(call: Call, inputs: dict[str, Array], recipe: Recipe | None) -> list[Array]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from .._lowering.concatenated import with_parts
 from .._lowering.route import may_normalise_on_load
 from .._model.dtypes import is_quantised, sum_dtype, widen
 from .._model.geometry import Shape
@@ -46,6 +47,7 @@ class Fusion(NamedTuple):
     before_junction: bool = False
     # The input is these steps of this array. Here all axes are channel-last.
     made_from: tuple[Array, Sequence[Applied]] | None = None
+    parts: Shape = ()  # The input is a concatenation of arrays with so many channels.
 
 
 def run_fused(
@@ -79,6 +81,8 @@ def run_fused(
     recipe: Recipe | None = None
     activation: Steps = ()
     alone = not (fusion.junction or explicit_mesh((a, b, *operands), out_sharding))
+    if alone:
+        problem = with_parts(problem, fusion.parts)
     if fusion.made_from and alone and may_normalise_on_load(problem):
         recipe, activation = _recipe(problem, *fusion.made_from)
     call = Call(problem, layouts, out_sharding, fusion.moments, fusion.before_junction, activation)

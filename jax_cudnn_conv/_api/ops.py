@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from .._model.geometry import Geometry
+from .._model.geometry import Geometry, Shape
 from . import arguments as check
 from .arguments import DimensionNumbers, IntOrInts
 from .block import run_block
@@ -19,7 +19,7 @@ from .upsampling import upsampled_shape
 
 
 def conv(
-    x: ArrayLike,
+    x: ArrayLike | tuple[ArrayLike, ...],
     w: ArrayLike,
     bias: ArrayLike | None = None,
     *,
@@ -49,7 +49,8 @@ def conv(
     float32.
 
     Args:
-        x: `(N, *spatial, C)`, with 1 to 3 spatial axes.
+        x: `(N, *spatial, C)`, with 1 to 3 spatial axes, or a tuple of such arrays whose channels
+            are to be concatenated.
         w: `(*window, C // groups, K)`.
         bias: `(K,)`, `(N, K)` for each sample, or None.
         activation: None, a name such as "relu", the matching `jax.nn` function, or a pair such as
@@ -84,7 +85,8 @@ def conv(
     Returns:
         `(N, *output_spatial, K)`.
     """
-    x, w = check.array("x", x), check.array("w", w)
+    w = check.array("w", w)
+    x, parts = _joined(x, w, dimension_numbers)
     specs = check.dimension_numbers(dimension_numbers, "x", x.shape, "w", w.shape)
     layouts = layouts_of(specs)
     repeats = check.per_axis("upsample", upsample, x.ndim - 2)
@@ -112,11 +114,12 @@ def conv(
         out_sharding=out_sharding,
         implementation=implementation,
         repeats=repeats if max(repeats, default=1) > 1 else (),
+        parts=parts,
     )
 
 
 def conv_moments(
-    x: ArrayLike,
+    x: ArrayLike | tuple[ArrayLike, ...],
     w: ArrayLike,
     bias: ArrayLike | None = None,
     *,
@@ -139,7 +142,7 @@ def conv_moments(
     if not jnp.issubdtype(y.dtype, jnp.floating):
         raise TypeError(f"conv_moments needs a real floating-point result, got {y.dtype.name}")
     given = keywords.get("dimension_numbers")
-    layout = layouts_of(check.dimension_numbers(given, "x", jnp.shape(x), "w", jnp.shape(w)))[2]
+    layout = layouts_of(check.dimension_numbers(given, "y", y.shape, "w", jnp.shape(w)))[2]
     implementation = check.implementation(keywords.get("implementation"))
     return y, *mean_and_variance(y, layout, per_sample, implementation)
 
@@ -176,7 +179,7 @@ def conv_bias_sigmoid(
 
 
 def conv_transpose(
-    x: ArrayLike,
+    x: ArrayLike | tuple[ArrayLike, ...],
     w: ArrayLike,
     bias: ArrayLike | None = None,
     *,
@@ -211,7 +214,8 @@ def conv_transpose(
         use_consistent_padding: take explicit amounts as that convolution's padding, rather than as
             padding of the dilated input.
     """
-    x, w = check.array("x", x), check.array("w", w)
+    w = check.array("w", w)
+    x, parts = _joined(x, w, dimension_numbers)
     check.flag("transpose_kernel", transpose_kernel)
     check.flag("use_consistent_padding", use_consistent_padding)
     specs = check.dimension_numbers(dimension_numbers, "x", x.shape, "w", w.shape)
@@ -252,4 +256,19 @@ def conv_transpose(
         precision=precision,
         out_sharding=out_sharding,
         implementation=implementation,
+        parts=parts,
     )
+
+
+def _joined(x: Any, w: Array, dimension_numbers: DimensionNumbers) -> tuple[Array, Shape]:
+    """With the channels of its parts, if it has any."""
+    if not isinstance(x, tuple):
+        return check.array("x", x), ()
+    if not x:
+        raise ValueError("x is an empty tuple, but needs at least one array")
+    parts = [check.array(f"x[{i}]", part) for i, part in enumerate(x)]
+    axis = check.dimension_numbers(dimension_numbers, "x[0]", parts[0].shape, "w", w.shape)[0][1]
+    shapes = [part.shape for part in parts]
+    if len({(len(shape), *shape[:axis], *shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise ValueError(f"the arrays of x may differ only in their channels, got shapes {shapes}")
+    return jnp.concatenate(parts, axis), tuple(shape[axis] for shape in shapes)

@@ -10,7 +10,8 @@ from .._runtime import native
 from .row import Row
 
 MOMENTS = ("sum", "sum_of_squares")
-_OWN_FAMILIES = ("stencil", "hopper", "cudnn")  # The others run these, or are a last resort.
+# The others run these, or are a last resort.
+_OWN_FAMILIES = ("stencil", "banded", "hopper", "cudnn")
 
 
 def tuned_rows(problem: str, runs: int) -> Iterator[Row]:

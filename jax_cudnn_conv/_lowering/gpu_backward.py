@@ -11,6 +11,7 @@ from .._model.geometry import Role, Shape
 from .._model.problem import Problem
 from .._model.steps import Derivative
 from . import borders, lax_steps, workspace
+from .concatenated import backward_of_parts
 from .custom_call import custom_call, describe_steps, gradient_role
 from .each_copy import for_each_copy
 from .gpu_path import convolve, describe
@@ -34,6 +35,9 @@ def one_pass_backward(
     g, a = problem.geometry, problem.operands[0]
     if g.empty:
         return None
+    if problem.parts:
+        each = partial(one_pass_backward, devices=devices)
+        return backward_of_parts(problem, named, bias_dtype, each)
     if borders.corrects_borders(problem):
         return _bordered(problem, named, bias_dtype, devices)
     if runs_each_copy(problem.making("w")):

@@ -1,13 +1,15 @@
 """A convolution and the moments of its result, as one call on an NVIDIA GPU."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from jax import Array
 
 from .._model.problem import Problem
 from .._model.steps import Extent
+from . import gpu_path
 from .borders import corrects_borders
-from .gpu_path import call
+from .concatenated import last_part
 from .lax_steps import Operands
 from .rewrites import REWRITES, Rewrite
 from .rewrites.restatement import is_view
@@ -28,6 +30,9 @@ def convolve(
     """The result, its sums and those of its squares. None if a pass of their own is better."""
     if problem.lax_reason or problem.geometry.empty or corrects_borders(problem):
         return None
+    if problem.parts:
+        run = partial(gpu_path.convolve, devices=devices)
+        problem, a, w, operands = last_part(problem, a, w, operands, run)
     for index, rewrite in enumerate(rewrites):
         if restatement := rewrite(problem):
             inner = problem.but(geometry=restatement.geometry)
@@ -39,4 +44,6 @@ def convolve(
             rest = rewrites[index + 1 :]
             return convolve(inner, a, w, operands, extent, devices=devices, rewrites=rest)
     slicing = slice_up(problem, devices)
-    return call(slicing, a, w, operands, extent) if slicing and sums_as_it_writes(problem) else None
+    if not (slicing and sums_as_it_writes(problem, extent)):
+        return None
+    return gpu_path.call(slicing, a, w, operands, extent)

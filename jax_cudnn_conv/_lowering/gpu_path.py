@@ -1,6 +1,7 @@
 """What a convolution becomes on an NVIDIA GPU: rewrites in plain JAX around a custom call."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from .._model.problem import Problem
 from .._model.steps import Extent, Step, operand_name
 from . import lax_steps, workspace
 from .borders import convolve_bordered, corrects_borders
+from .concatenated import convolve_parts
 from .custom_call import custom_call, describe_steps
 from .each_copy import for_each_copy
 from .halving import convolve_halves
@@ -33,6 +35,8 @@ def convolve(
     """a and b are in the problem's dtype, and its result is no narrower."""
     if problem.geometry.empty:
         return lax_steps.convolve_nothing(problem, operands)
+    if problem.parts:
+        return convolve_parts(problem, a, b, operands, partial(convolve, devices=devices))
     if corrects_borders(problem):
         return convolve_bordered(problem, a, b, operands, partial(convolve, devices=devices))
     if uses_matrix_products(problem):
@@ -57,7 +61,19 @@ def convolve(
         return convolve_halves(problem, a, b, operands, partial(convolve, devices=devices))
     if problem.op == "wgrad" and slicing.needs_wide_parts(devices):
         return [as_stated(problem.with_wide_dw(), a, b, operands)[0].astype(problem.result_dtype)]
+    if _is_bare_product(problem):
+        g = problem.geometry
+        swapped = problem.but(geometry=g.but(channels=g.features, features=g.channels))
+        return [call(replace(slicing, problem=swapped), b, a, operands)[0].swapaxes(-1, -2)]
     return call(slicing, a, b, operands)
+
+
+def _is_bare_product(problem: Problem) -> bool:
+    """Whether a wgrad's sides may trade places, so that cuDNN writes dw as JAX stores it."""
+    g = problem.geometry
+    pointwise = all(a.window == a.stride == 1 and a.x == a.y and not a.pad_low for a in g.axes)
+    plain = problem.op == "wgrad" and g.groups == g.copies == 1 and not problem.options.engines
+    return plain and pointwise and not route(problem).ours
 
 
 def _in_tf32(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from .._model.geometry import ceil_div
 from .._model.problem import Problem
-from .._model.steps import MAX_STEPS, Derivative, only_adds, operand_name
+from .._model.steps import MAX_STEPS, Derivative, Extent, only_adds, operand_name
 
 _MAX_THIN = 4
 # Beyond this many products for each element of the wide side, tensor cores win even on a rewrite
@@ -19,6 +19,15 @@ _FEW_THIN_PRODUCTS = 18
 _MAX_THIN_PRODUCTS = 48
 _MAX_ONE_PASS_TAPS = 49
 _MAX_RECOMPUTED_TAPS = 8
+
+_MIN_BANDED_TAPS = 49  # Or a row of
+_MIN_BANDED_COLUMNS = 15
+# banded.cu keeps each row of the window in shared memory, with this many more columns.
+_BAND_MARGIN = 24
+_MAX_BAND_WORDS = 31 * (31 + _BAND_MARGIN)
+_MAX_BANDED_COLUMNS = 512
+_AMPERE = 80
+_FAST_TENSOR_CORES = 8  # As `tensor_speed`. Slower ones may not repay a band's zeros.
 
 _SLAB = 32  # hopper.cu takes channels this many at a time.
 _NARROW = 64
@@ -57,8 +66,11 @@ def route(problem: Problem) -> Route:
     if problem.implementation == "cudnn":
         return Route(False, False, False, _CUDNN)
     stencil, hopper, apart = _suits_stencil(problem), _suits_hopper(problem), _apart(problem)
-    lead = ("stencil",) if stencil else ("hopper",) if hopper or apart else ()
+    lead: tuple[str, ...] = ("stencil",) if stencil else ("hopper",) if hopper or apart else ()
     outsiders: tuple[str, ...] = ()
+    if suits_banded(problem):
+        fast = problem.architecture.tensor_speed >= _FAST_TENSOR_CORES
+        lead = ("banded", "stencil") if fast else ("stencil", "banded")
     if not lead and problem.architecture.tma_and_wgmma:
         outsiders = ("hopper",) * problem.large + ("streamed",)
     cudnn = _CUDNN * (problem.dtype.name in problem.architecture.cudnn_dtypes)
@@ -77,6 +89,25 @@ def _suits_stencil(problem: Problem) -> bool:
     if wide <= _MAX_THIN or not problem.tensor_cores:
         return True
     return thin * g.taps <= (_FEW_THIN_PRODUCTS if _widens_cheaply(problem) else _MAX_THIN_PRODUCTS)
+
+
+def suits_banded(problem: Problem) -> bool:
+    g = problem.geometry
+    columns = g.axes[-1].window
+    return (
+        g.channels == g.features == g.groups
+        and (g.taps >= _MIN_BANDED_TAPS or columns >= _MIN_BANDED_COLUMNS)
+        and g.taps // columns * (columns + _BAND_MARGIN) <= _MAX_BAND_WORDS
+        and columns <= _MAX_BANDED_COLUMNS
+        and g.rank <= 2
+        and g.channels % _ALIGNED == 0
+        and all(
+            a.stride == a.dilation == 1 and max(a.pad_low, a.pad_high) < a.window for a in g.axes
+        )
+        and problem.dtype.itemsize == 2
+        and problem.architecture.capability >= _AMPERE
+        and problem.implementation is None
+    )
 
 
 def _widens_cheaply(problem: Problem) -> bool:
@@ -214,9 +245,13 @@ def fuses_junction(problem: Problem) -> bool:
     return usable and fuses_steps_back(dgrad)
 
 
-def sums_as_it_writes(problem: Problem) -> bool:
+def sums_as_it_writes(problem: Problem, extent: Extent) -> bool:
     """Whether a kernel may sum the moments of its result."""
     g = problem.geometry
+    if route(problem).stencil:
+        steered = problem.options.engines or problem.options.workspace_limit is not None
+        wide = problem.result_shape[-1] > _MAX_THIN
+        return extent == "channel" and wide and g.copies == 1 and not steered
     resident = route(problem).hopper and fuses_input_steps(problem) and not problem.options.engines
     aligned = g.channels % _ALIGNED == g.features % _ALIGNED == 0
     return g.groups == g.copies == 1 and ((resident and aligned) or _may_stream(problem))

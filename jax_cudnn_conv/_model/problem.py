@@ -22,6 +22,8 @@ LARGE_RESULT = 2**22  # A tile of streamed.cu for each multiprocessor.
 # The depthwise layers for which stencil.cu has a kernel in every pass, and so needs no cuDNN.
 _MAX_LONE_MULTIPLIER = 2
 _MAX_LONE_WINDOW = 31
+_MIN_TRANSFORMED_WIDTH = 16
+_MIN_TRANSFORMED_PRODUCTS = 2**28
 
 # One trilinear form gives all three: each makes one of x, w and y from the other two.
 _ROLES: dict[Op, tuple[Role, Role, Role]] = {
@@ -46,6 +48,9 @@ class Problem:
     epilogue: Steps = ()
     saved_at: int | None = None  # Which of the epilogue's values the derivatives are given.
     junction: Junction | None = None  # Only the derivatives have one.
+    # The channels of the arrays that this side is a concatenation of. No result depends on it.
+    parts: Shape = ()
+    parts_of: Role = "x"
     declined: str | None = None  # Why `implementation` was made "xla", if the user did not.
     architecture: Architecture = PORTABLE  # Lowering puts the device's here.
 
@@ -102,7 +107,20 @@ class Problem:
             return self.declined or 'implementation="xla"'
         if self.options.engine(self.op) == "xla":
             return "forced by options"
-        return unsupported(self.dtype, self.geometry.rank) or self._beyond_the_card()
+        impossible = unsupported(self.dtype, self.geometry.rank) or self._beyond_the_card()
+        return impossible or self._transforms_win()
+
+    def _transforms_win(self) -> str | None:
+        """The tuner leaves those engines out, since they lose accuracy and spread a NaN."""
+        g = self.geometry
+        steered = self.implementation or self.options.engines or self.options.deterministic
+        if self.dtype != jnp.float32 or self.tensor_cores or steered or g.taps == 1:
+            return None
+        wide = min(g.group_channels, g.group_features) >= _MIN_TRANSFORMED_WIDTH
+        long = g.size("y") * g.taps * g.group_channels >= _MIN_TRANSFORMED_PRODUCTS
+        if wide and long and g.rank == 2 and all(axis.stride == 1 for axis in g.axes):
+            return "without tensor cores, lax's Winograd and FFT algorithms are faster"
+        return None
 
     def _beyond_the_card(self) -> str | None:
         card, g = self.architecture, self.geometry

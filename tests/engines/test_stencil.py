@@ -84,6 +84,28 @@ def test_best_and_last_configuration_on_the_emulator(case):
             calls.assert_solves(text, inputs, run_stencil(text, kernel, inputs), kernel["name"])
 
 
+def with_moments(name):
+    return calls.with_moments(problems_of(AWKWARD[name].but(activation="identity"))[0], "channel")
+
+
+summing = pytest.mark.parametrize(
+    "name", ["depthwise_3x3", "odd_channels", "many_channels", "rgb_stem", "depthwise_up"]
+)
+
+
+@summing
+def test_moments_on_the_emulator(name):
+    text = with_moments(name)
+    inputs, kernel = calls.random_inputs(text), native().stencil_kernels(text)[0]
+    calls.assert_solves(text, inputs, run_stencil(text, kernel, inputs), kernel["name"])
+
+
+@pytest.mark.gpu
+@summing
+def test_moments_on_the_gpu(name):
+    assert_every_configuration_is_right(with_moments(name), "stencil")
+
+
 @pytest.mark.gpu
 @every_layer
 def test_every_configuration_on_the_gpu(case):

@@ -4,6 +4,7 @@ import json
 
 import jax
 import pytest
+from jax import lax
 
 from jax_cudnn_conv._model.architectures import ARCHITECTURES, architecture_of
 from jax_cudnn_conv._model.geometry import Axis, Geometry
@@ -28,8 +29,9 @@ def test_a_narrow_layer_is_folded_unless_hopper_cu_takes_it(capability):
 
 def test_a_window_is_banded_only_where_tensor_cores_repay_the_zeros():
     problem = bare_problem(square(128, 31, 128), "float16")
-    banded = [c for c in ARCHITECTURES if calls_on(c, problem)[0]["channels"] > 128]
-    assert banded == [75, 80, 90, 100]
+    calls = {c: calls_on(c, problem)[0] for c in ARCHITECTURES}
+    assert [c for c, call in calls.items() if call["channels"] > 128] == [75]
+    assert [c for c, call in calls.items() if call["families"][0] == "banded"] == [80, 90, 100]
 
 
 def test_a_dilation_is_undone_where_there_are_no_tensor_cores():
@@ -69,11 +71,23 @@ def test_an_export_has_room_for_an_a100():
     assert call["workspace"] >= on_a100["workspace"]
 
 
+TRANSFORMS = "without tensor cores, lax's Winograd and FFT algorithms are faster"
+
+
+@pytest.mark.parametrize(("window", "stride", "reason"), [(3, 1, TRANSFORMS), (3, 2, None)])
+def test_exact_float32_stays_in_lax_where_it_can_be_transformed(window, stride, reason):
+    axes = (Axis(28, 28 // stride, window, stride, pad_low=1),) * 2
+    problem = bare_problem(Geometry(64, 96, 96, axes), "float32")
+    assert problem.lax_reason is None
+    assert problem.but(precision=lax.Precision.HIGHEST).lax_reason == reason
+
+
 @pytest.mark.parametrize(
     ("capability", "geometry", "dtype", "reason"),
     [
         (75, square(64), "float16", None),
-        (75, square(64), "float32", None),
+        (75, square(64, 1), "float32", None),
+        (75, square(64), "float32", TRANSFORMS),
         (75, square(64), "bfloat16", "cuDNN has no fast bfloat16 engines on sm_75"),
         (75, square(64, groups=64), "bfloat16", None),
         (75, square(64, 33, 64), "bfloat16", "cuDNN has no fast bfloat16 engines on sm_75"),

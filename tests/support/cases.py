@@ -45,6 +45,11 @@ def as_if_expansions_were_large():
     return mock.patch("jax_cudnn_conv._accelerate.expansions._MIN_BYTES_GAINED", 0)
 
 
+def as_if_parts_were_large():
+    limits = {"_MIN_BYTES": 0, "_MIN_CHANNELS": 1, "_MAX_PARTIAL_SHARE": 100}
+    return mock.patch.multiple("jax_cudnn_conv._lowering.concatenated", **limits)
+
+
 def as_if_borders_were_far_apart():
     return mock.patch.multiple(
         "jax_cudnn_conv._lowering.borders", _MIN_BYTES=0, _MIN_SHORTENING=1.1
@@ -72,6 +77,7 @@ class Case:
     layout: object = None  # Strings for lax, with the spatial axes named 0, 1 and 2.
     implementation: object = None
     modes: tuple = ()  # Of the padding, for each axis, as `np.pad` names them.
+    parts: tuple = ()  # x is given as a tuple of arrays with so many channels.
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -198,16 +204,20 @@ class Case:
             function = jcc.conv_transpose
             keywords |= {"transpose_kernel": True, "use_consistent_padding": True}
         if self.layout is None:
-            return function(x, w, **self.keywords(bias, lambda y: y), **keywords)
+            return function(self._given(x, -1), w, **self.keywords(bias, lambda y: y), **keywords)
         spatial = "012"[: self.rank]
         data, weights = f"N{spatial}C", f"{spatial}IO"
         x = jnp.transpose(x, [data.index(axis) for axis in self.layout[0]])
         w = jnp.transpose(w, [weights.index(axis) for axis in self.layout[1]])
+        x = self._given(x, self.layout[0].index("C"))
         order = [data.index(axis) for axis in self.layout[2]]
         keywords |= self.keywords(bias, lambda y: jnp.transpose(y, order))
         return function(x, w, dimension_numbers=self.layout, **keywords).transpose(
             np.argsort(order)
         )
+
+    def _given(self, x, axis):
+        return tuple(jnp.split(x, np.cumsum(self.parts)[:-1], axis)) if self.parts else x
 
     def step(self, x, w, bias, dy):
         y, pullback = jax.vjp(self.layer, x, w, bias)

@@ -80,6 +80,7 @@ SUCCEEDS(cuMemsetD8Async)
 SUCCEEDS(cuModuleGetFunction)
 SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuLaunchKernel)
+SUCCEEDS(cuLaunchKernelEx)
 
 // cuDNN's heuristics leave out the engines that compile unless the driver has these.
 #define UNSUPPORTED(function) \
@@ -105,7 +106,6 @@ UNSUPPORTED(cuKernelSetAttribute)
 UNSUPPORTED(cuKernelGetAttribute)
 UNSUPPORTED(cuKernelGetFunction)
 UNSUPPORTED(cuOccupancyMaxPotentialClusterSize)
-UNSUPPORTED(cuLaunchKernelEx)
 // NVRTC calls this one if there is a driver.
 UNSUPPORTED(cuGetExportTable)
 }

@@ -70,6 +70,9 @@ T* opaque(T* pointer) {
   return pointer;
 }
 
+void allow_next_kernel() {}
+void wait_for_previous_kernel() {}
+
 void prefetch_to_l2(const void* at) { faults += !readable.hold(static_cast<const char*>(at), 1); }
 
 template <int BYTES>

@@ -3,6 +3,7 @@
 Each function takes a call's problem and its inputs by role, and gives its outputs by role.
 """
 
+from functools import partial
 from math import prod
 from pathlib import Path
 
@@ -29,6 +30,12 @@ extern "C" int emulate(int blocks, int threads, const void* const* arguments, ch
   return run_grid(blocks, threads, [&] { launch(KERNEL, arguments); });
 }
 """
+_OWN = {
+    "intrinsics.cuh": "emulator.h",
+    "shared_memory.cuh": "shared_emulator.h",
+    "hopper_intrinsics.cuh": "hopper_emulator.h",
+    "banded_intrinsics.cuh": "banded_emulator.h",
+}
 _SUMMED = ("w", "dw", "gradient0", "moments")
 _GUARD = 256
 _BLOCKS = 2
@@ -57,8 +64,7 @@ class _Memory:
     def launch(self, name, source, blocks, threads, *arguments, flags=()):
         """An argument is a NumPy value, bytes, or a list of the 64-bit fields of a struct."""
         files = {file: path.read_text() for file, path in KERNELS.items()}
-        files["intrinsics.cuh"] = Path(__file__).with_suffix(".h").read_text()
-        files["hopper_intrinsics.cuh"] = Path(__file__).with_name("hopper_emulator.h").read_text()
+        files |= {file: Path(__file__).with_name(own).read_text() for file, own in _OWN.items()}
         files["main.cc"] = source + "template <size_t...> struct Indices {};" + _ENTRY
         library = load_library(
             files, "-fno-gnu-unique", "-D__device__=", f"-DKERNEL={name}", *flags
@@ -95,18 +101,34 @@ def _with_lanes(source):
     return "constexpr int LANES = 32;\n" + source
 
 
-def run_stencil(text, kernel, inputs):
-    """For one configuration of `native().stencil_kernels`."""
+def _run_sided(text, kernel, inputs, workers, launch):
     memory = _Memory(text, inputs)
     source, other = "yx" if kernel["transposed"] else "xy"
     target = "dx" if memory.problem["op"] == "backward" else other
     tensors = memory.addresses(source, "saved", other, "w", target, "saved")
-    partials = memory.new((_BLOCKS, sum(array.size for array in memory.sums())), "float32")
-    grid = _BLOCKS * kernel["variants"], kernel["threads"]
-    arguments = tensors + memory.of_steps("operand"), _address(partials)
-    memory.launch("stencil", kernel["source"], *grid, *arguments)
-    memory.total(partials)
+    partials = memory.new((workers, sum(array.size for array in memory.sums())), "float32")
+    tensors += memory.of_steps("operand")
+    launch(memory, workers * kernel["variants"], tensors, _address(partials))
+    if "moments" in memory.outputs:
+        _total_moments(memory, partials)
+    else:
+        memory.total(partials)
     return memory.outputs
+
+
+def run_stencil(text, kernel, inputs):
+    """For one configuration of `native().stencil_kernels`."""
+
+    def launch(memory, blocks, *arguments):
+        memory.launch("stencil", kernel["source"], blocks, kernel["threads"], *arguments)
+
+    return _run_sided(text, kernel, inputs, _BLOCKS, launch)
+
+
+def run_banded(text, kernel, inputs):
+    """For one of `native().banded_kernels`."""
+    launch = partial(_start_on_poison, "banded", kernel)
+    return _run_sided(text, kernel, inputs, kernel["workers"], launch)
 
 
 def run_hopper(text, kernel, inputs):
@@ -130,7 +152,7 @@ def run_hopper(text, kernel, inputs):
     tensors += memory.addresses("w", "dx" if backward else other, "saved")
     tensors += [_address(partials if summed else memory.outputs["w"])]
     tensors += _operands_back(memory) if backward else memory.of_steps("operand")
-    _start_on_hopper(memory, "hopper", kernel, kernel["workers"] * kernel["variants"], tensors)
+    _start_on_poison("hopper", kernel, memory, kernel["workers"] * kernel["variants"], tensors)
     if "moments" in memory.outputs:
         _total_moments(memory, partials)
     elif summed:
@@ -163,7 +185,7 @@ def run_streamed(text, kernel, inputs):
     partials = memory.new((2, kernel["rows"], memory.outputs[target].shape[-1]), "float32")
     tensors += [_address(weights), *memory.addresses(target, "saved"), _address(partials)]
     tensors += memory.of_steps("operand")
-    _start_on_hopper(memory, "streamed", kernel, kernel["blocks"], tensors)
+    _start_on_poison("streamed", kernel, memory, kernel["blocks"], tensors)
     if "moments" in memory.outputs:
         _total_moments(memory, partials)
     return memory.outputs
@@ -175,16 +197,17 @@ def _with_shared_memory(kernel):
     )
 
 
-def _start_on_hopper(memory, name, kernel, blocks, tensors):
+def _start_on_poison(name, kernel, memory, blocks, tensors, *partials):
+    """Shared memory starts as NaNs."""
     start = f"""
-        void start(const Tensors tensors) {{
+        void start(const Tensors tensors {", float* partials" * len(partials)}) {{
           if (blockIdx.x + threadIdx.x == 0) std::memset(shared_bytes, 0xff, SHARED_BYTES);
           __syncthreads();
-          {name}(tensors);
+          {name}(tensors {", partials" * len(partials)});
         }}
     """
     text = _with_shared_memory(kernel) + start
-    memory.launch("start", text, blocks, kernel["threads"], tensors, flags=["-O1"])
+    memory.launch("start", text, blocks, kernel["threads"], tensors, *partials, flags=["-O1"])
 
 
 def run_step_pass(text, inputs, linear):

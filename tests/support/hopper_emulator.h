@@ -1,8 +1,9 @@
 // Takes the place of kernels/hopper_intrinsics.cuh. Copies and products happen at once, with the
-// layouts that the PTX manual gives, and every use of shared memory is checked for bounds.
+// layouts that the PTX manual gives.
 #pragma once
 
 #include "elements.cuh"
+#include "shared_memory.cuh"
 
 #define __grid_constant__
 
@@ -24,14 +25,6 @@ struct Matrix {
     return {start + bytes, line_bytes, group_stride, across_stride};
   }
 };
-
-alignas(1024) char shared_bytes[SHARED_BYTES];
-
-template <typename T>
-T* shared(int offset) {
-  if (offset < 0 || offset + sizeof(T) > SHARED_BYTES || offset % alignof(T)) ++faults, offset = 0;
-  return reinterpret_cast<T*>(shared_bytes + offset);
-}
 
 int swizzled(int offset, int line_bytes) { return offset ^ offset / 128 % (line_bytes / 16) * 16; }
 

@@ -24,7 +24,17 @@ Problem pass_part(const Problem& p) {
   return part;
 }
 
-Problem convolution_part(Problem p) {
+// These kernels' own sums win, and tuning the convolution again would double the compiling.
+bool only_stands_by(Device& device, const Problem& p) {
+  Rejections ignored;
+  auto leads = [&](const Family& family) {
+    return p.families[0] == family.name && !family.candidates(device, p, ignored).empty();
+  };
+  return leads(kStencilFamily) || (!p.strided() && leads(kHopperFamily));
+}
+
+Problem convolution_part(Device& device, Problem p) {
+  p.autotune &= !only_stands_by(device, p);
   p.moments = Extent::kNone;
   p.output_ports.resize(1);
   p.engine.clear();
@@ -58,7 +68,7 @@ class MomentsPass : public Engine {
 class Summed : public Engine {
  public:
   Summed(Device& device, const Problem& p)
-      : pass_(device, p), convolution_(plan_for(device, convolution_part(p).json())) {}
+      : pass_(device, p), convolution_(plan_for(device, convolution_part(device, p).json())) {}
 
   void run(CUstream stream, const Buffers& buffers) const override {
     convolution_.engine->run(stream, buffers);

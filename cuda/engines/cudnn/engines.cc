@@ -29,6 +29,7 @@ Quota timed_quota(Device& device, const Problem& p, bool fused, Rejections& reje
   auto competes = [&](const Family& family) {
     return p.offers(family.name) && !family.candidates(device, p, rejections).empty();
   };
+  if (p.families[0] == kBandedFamily.name && competes(kBandedFamily)) return {0, 0};
   if (competes(kStencilFamily)) return {0, 8};
   // With a stride, cuDNN often beats hopper.cu even where that is expected to win.
   if (!p.strided() && !p.wide(p.result()) && p.favours(kHopperFamily.name) &&

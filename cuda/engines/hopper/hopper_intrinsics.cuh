@@ -1,21 +1,12 @@
 // The PTX that only Hopper has: tensor copies, their barriers, and warpgroup matrix products.
-// Places in shared memory are byte offsets from its start.
 #pragma once
 
 #include "elements.cuh"
+#include "shared_memory.cuh"
 
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
-
-extern __shared__ __align__(1024) unsigned char shared_bytes[];
-
-template <typename T>
-T* shared(int offset) {
-  return reinterpret_cast<T*>(shared_bytes + offset);
-}
-
-unsigned shared_address(int offset) { return __cvta_generic_to_shared(shared_bytes) + offset; }
 
 // Through a shuffle, so that the compiler knows it to be the same for the whole warp.
 int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }

@@ -63,11 +63,8 @@ struct Unit {
     for (int i = 0; i < VECTOR; ++i) z[i] = sum(half, vector, i);
     store_through<FROM>(steps, z, tensors.target + at.element, tensors.kept + at.element, wanted);
 #pragma unroll
-    for (int i = 0; i < VECTOR * MOMENTS; ++i) {
-      constexpr int IN_WORD = 4 / sizeof(Result);
-      unsigned word = wanted ? Result::word(z, VECTOR, i / IN_WORD) : 0;
-      sums[sum_index(vector, half, i)] = Result::get(&word, i % IN_WORD);
-    }
+    for (int i = 0; i < VECTOR * MOMENTS; ++i)
+      sums[sum_index(vector, half, i)] = wanted ? as_stored<Result>(z, VECTOR, i) : 0;
   }
 
   // Calls visit(vector, position, whether it is in the tensor) for one of a thread's two pixels.

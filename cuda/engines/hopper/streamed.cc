@@ -28,6 +28,7 @@ class StreamedEngine : public Engine {
         sums_(device, problem.dtype),
         blocks_(config.blocks(device.multiprocessors)),
         moment_rows_(problem.moment_rows()) {
+    kernel_.start_early(device);
     kernel_.use_shared_memory(config.shared_bytes());
     require_registers(kernel_, config.tile.registers_at_launch());
   }

@@ -11,6 +11,7 @@
 void send(const Tensors& tensors) {
   Boxes boxes;
   Weights weights;
+  wait_for_previous_kernel();
   for (unsigned i = blockIdx.x; i < ITEMS; i += gridDim.x) {
     Item item(i);
     const Element* block = tensors.weights + i % TARGET_BLOCKS * BLOCK_VECTORS * VECTOR;
@@ -90,6 +91,7 @@ void write(const Tensors& tensors, int writer) {
 }
 
 extern "C" __global__ void arrange(const Element* weights, Element* to) {
+  allow_next_kernel();
   unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= TARGET_BLOCKS * BLOCK_VECTORS) return;
   Share share{int(i / BLOCK_VECTORS * TARGET_BLOCK), 0, 0, 0, 1, 1};
@@ -99,6 +101,7 @@ extern "C" __global__ void arrange(const Element* weights, Element* to) {
 // `tensors.weights` are those that `arrange` has written.
 extern "C" __global__ __launch_bounds__(THREADS,
                                         1) void streamed(const __grid_constant__ Tensors tensors) {
+  allow_next_kernel();
   if (threadIdx.x == 0) {
     Boxes().init();
     Weights().init();

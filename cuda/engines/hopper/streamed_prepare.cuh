@@ -4,6 +4,7 @@
 // The layer has no strides, so an item has one box for each slab.
 #pragma once
 
+#include "hopper_unit.cuh"
 #include "streamed_rings.cuh"
 
 constexpr int PREPARERS = 96, LINES_AT_ONCE = PREPARERS / LINE_VECTORS;
@@ -45,27 +46,30 @@ void apply_prologue(const Box& box, int start, const PrologueSteps<VECTOR>& step
     for (int i = 0; i < AT_ONCE; ++i) {
       if (line(i) < SPAN_PIXELS) raw[i] = *shared<Words<16>>(at(i));
     }
+    // Without branches, so that the lines' special functions overlap.
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       float values[VECTOR], unused;
 #pragma unroll
       for (int j = 0; j < VECTOR; ++j)
         values[j] = steps.apply(j, Element::get(raw[i].word, j), unused);
-      if (box.is_inside(line(i))) store<VECTOR>(shared<Element>(at(i)), values);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) hold(raw[i].word[j] = Element::word(values, VECTOR, j));
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      if (box.is_inside(line(i))) *shared<Words<16>>(at(i)) = raw[i];
     }
   }
 }
 
 void prepare(const Tensors& tensors) {
   Boxes loading, boxes;
-  auto load = [&](const Box& box) {
-    if (box.exists && threadIdx.x == 32) send_box(tensors, box.corner, loading);
-    __syncwarp();
-  };
-  load(Box(0));
   for (unsigned i = 0; Box(i).exists; ++i) {
-    load(Box(i + 1));
+    // No box is sent for ahead of time: waiting for its slot would hold up this one.
     Box box(i);
+    if (threadIdx.x == 32) send_box(tensors, box.corner, loading);
+    __syncwarp();
     int channel = box.corner.at[0] + threadIdx.x % LINE_VECTORS * VECTOR;
     int sample = box.corner.at[BATCH_IS_AXIS ? 3 : 4];
     PrologueSteps<VECTOR> steps;

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kLineBytes = 128;
 constexpr int kOpensBox = 3, kClosesBox = 4;  // Columns of VISITS.
 constexpr int64_t kMinSlots = 2, kMaxSlots = 8, kMaxLead = 4;
-constexpr int64_t kMinPreparedBoxes = 3;  // One lands, one is prepared and one is multiplied.
+constexpr int64_t kMinPreparedBoxes = 3;  // One is prepared, and each team multiplies one.
 // Bytes a clock for each multiprocessor.
 constexpr double kSharedRate = 128, kL2Rate = 32, kMemoryRate = 13;
 // Clocks.

@@ -21,7 +21,9 @@ KernelSource helpers_source(Dtype dtype) {
 }
 
 PartialSums::PartialSums(Device& device, Dtype data)
-    : data_(data), kernel_(helper_kernel(device, data, "sum_partials")) {}
+    : data_(data), kernel_(helper_kernel(device, data, "sum_partials")) {
+  kernel_.start_early(device);
+}
 
 void PartialSums::run(CUstream stream, CUdeviceptr partials, int64_t matrices, int64_t rows,
                       int64_t width, const std::vector<Port>& ports, const Buffers& buffers) const {

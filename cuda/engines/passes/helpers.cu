@@ -28,6 +28,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void sum_partials(const Real* p
   int64 matrix = blockIdx.x / column_blocks;
   int column = blockIdx.x % column_blocks * columns + threadIdx.x % columns;
   Real total = 0;
+  wait_for_previous_kernel();
   // Loads are issued a batch at a time, since their latency is most of this kernel's time.
   constexpr int BATCH = 8;
   for (int first = threadIdx.x / columns; first < rows && column < width; first += BATCH * slots) {

@@ -126,6 +126,7 @@ void write_column_sums(const float* sums, float* row) {
 
 // Rows are taken last to first, as in pointwise.cu.
 extern "C" __global__ __launch_bounds__(THREADS) void norm_pass(Tensors t) {
+  allow_next_kernel();
   int64 matrix = blockIdx.x / t.row_blocks;
   int64 group = (t.rows - 1) / SLOTS - blockIdx.x % t.row_blocks;
   Row next(t, matrix, group);

@@ -163,6 +163,7 @@ void write_column_sums(const Place& place, const Real* sums, Real* partials) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void pass(Grid grid, Tensors t) {
+  allow_next_kernel();
   Place place(grid);
   Real sums[STEPS][VECTOR] = {};
   Steps<VECTOR> of_columns = place.steps_of_columns(t.operands);

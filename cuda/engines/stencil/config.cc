@@ -11,7 +11,7 @@ namespace jcc {
 namespace {
 
 constexpr int64_t kMaxThin = 4;
-constexpr size_t kTimedConfigs = 8;
+constexpr size_t kTimedConfigs = 8, kTimedBesideBanded = 2;
 constexpr int kBlockThreads = 128;
 constexpr double kMaxRegisters = 220;
 // These bound the unrolled code, and so the time to compile it.
@@ -53,6 +53,8 @@ bool feasible(const StencilConfig& c) {
   if (w.span() > kMaxSpan || (!c.rolled && h.span() > kMaxSpan / 4) || c.tiles() >> 31)
     return false;
   if (c.ahead > 0 && (c.rolled || h.span() <= c.ahead)) return false;
+  if (c.problem.has(kMoments) && (c.reduces() || c.problem.moments != Extent::kChannel))
+    return false;
   if (c.backward()) {
     if (c.problem.recomputes() && w.spacing != w.dilation) return false;
     if (c.passes() > 1 || (c.reduces() && c.vectors() > c.lanes)) return false;
@@ -135,11 +137,6 @@ int64_t StencilConfig::variants() const {
   return (reduces() ? 1 : ceil_div(vectors(), lanes)) * (gathers() ? passes() : 1);
 }
 
-int64_t StencilConfig::partial_width() const {
-  if (!gathers()) return 0;
-  return problem.operand(kW).elements() + (problem.sums_bias() ? problem.features : 0);
-}
-
 double StencilConfig::products_per_pass() const {
   return (rolled ? 1 : axes[1].meetings()) * axes[2].meetings() * pairs() * (writes() + gathers());
 }
@@ -180,6 +177,7 @@ KernelSource StencilConfig::source() const {
       .constant("GATHERS", gathers())
       .constant("HAS_BIAS", problem.starts_from_bias())
       .constant("LOADS_SAVED", source_tensors() == 2)
+      .constant("MOMENTS", problem.has(kMoments))
       .constant("RECOMPUTES", problem.recomputes())
       .constant("COUNTING_TAP", counting_tap);
 }
@@ -206,7 +204,8 @@ std::vector<StencilConfig> stencil_configs(const Problem& p) {
       }
     }
   }
-  return varied_best(std::move(all), kTimedConfigs);
+  return varied_best(std::move(all),
+                     p.families[0] == "banded" ? kTimedBesideBanded : kTimedConfigs);
 }
 
 }  // namespace jcc

@@ -44,8 +44,6 @@ struct StencilConfig {
   int threads() const { return lanes * slots; }
   // Blocks that share a set of tiles, each with its own channels or taps.
   int64_t variants() const;
-  // Floats in one block's row of partial sums.
-  int64_t partial_width() const;
 
   // Estimates that rank the configurations; the tuner times the best few.
   double registers() const;

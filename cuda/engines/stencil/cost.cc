@@ -18,7 +18,7 @@ constexpr double kRegisterMargin = 1.1, kSpareRegisters = 12;
 
 // Issue slots.
 constexpr double kLoad = 2.5, kLoadedWord = 0.5, kStore = 3, kStoredValue = 0.5;
-constexpr double kActivation = 6;
+constexpr double kActivation = 6, kSummedValue = 3;
 constexpr double kPassSetUp = 12, kGatherSetUp = 25, kTileSetUp = 25;
 constexpr double kReducedValue = 4, kReducedRow = 10, kShuffle = 2;
 constexpr double kSlotsPerByte = 10;
@@ -85,7 +85,8 @@ double writing_slots(const StencilConfig& c) {
     return members * c.target_vector() * kReducedValue +
            c.axes[1].tile * (kReducedRow + activation_slots(c) + kShuffle * std::log2(c.lanes));
   }
-  double value = kStoredValue + (c.backward() ? 0 : activation_slots(c));
+  double value = kStoredValue + (c.backward() ? 0 : activation_slots(c)) +
+                 c.problem.has(kMoments) * kSummedValue;
   return members *
          (kStore + c.target_vector() * value + full_operands(c) * fetch(c, c.target_vector()));
 }
@@ -104,6 +105,7 @@ double StencilConfig::registers() const {
   if (problem.item_size() == 2) count += kUnpackedShare * w.loads() * source_vector();
   if (writes()) count += weights + (streams ? open_rows : h.tile) * row;
   if (gathers()) count += weights + open_rows * row;
+  if (problem.has(kMoments)) count += 2 * target_vector();
   if (problem.recomputes()) count += 2 * w.window * target_vector();
   if (!reduces()) count += 2 * full_operands(*this) * w.tile * words(*this, target_vector());
   return count;

@@ -88,6 +88,7 @@ struct Thread {
   float bias[RECOMPUTES ? SOURCE_VECTOR : TARGET_VECTOR] = {};
   float dw[PASS_TAPS * PAIRS] = {};
   float dbias[SOURCE_VECTOR] = {};
+  float moments[2 * TARGET_VECTOR] = {};
   float sum[H::TILE][W::TILE * TARGET_VECTOR];
   Raw<TARGET_VECTOR> partner[H::TILE][PARTNER_SPAN];
 
@@ -183,6 +184,11 @@ struct Thread {
     } else {
       store_through<FROM>(steps, z, target, tile.locate(t.kept, row, vector) + offset);
     }
+#pragma unroll
+    for (int i = 0; i < N * MOMENTS; ++i) {
+      float written = as_stored<Result>(z, N, i);
+      moments[i] += written, moments[N + i] += written * written;
+    }
   }
 
   void finish_row(const Tile& tile, int row, int vector) {
@@ -268,9 +274,10 @@ struct Thread {
 };
 
 // The grid is VARIANTS blocks for each row of `partials`, which holds dw and then the bias
-// gradient.
+// gradient. With MOMENTS it has all the rows of the sums, and then those of the squares.
 extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void stencil(Tensors tensors,
                                                                           float* partials) {
+  allow_next_kernel();
   int block = blockIdx.x / VARIANTS, blocks = gridDim.x / VARIANTS;
   int first_vector = blockIdx.x % BLOCK_GROUPS * LANES;
   int pass = blockIdx.x % VARIANTS / BLOCK_GROUPS;
@@ -292,6 +299,13 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void stencil(Tensor
     thread.run_tile(Tile(tile), pass, TILES % SLOTS == 0 || tile < TILES ? vector : VECTORS);
   }
 
+  if constexpr (MOMENTS) {
+    sum_over_slots<2 * TARGET_VECTOR>(thread.moments, [&](int lane, int index, float total) {
+      int row = index / TARGET_VECTOR * blocks + block;
+      int channel = (first_vector + lane) * TARGET_VECTOR + index % TARGET_VECTOR;
+      if (channel < TARGET_CHANNELS) partials[int64(row) * TARGET_CHANNELS + channel] = total;
+    });
+  }
   if constexpr (GATHERS) {
     constexpr int WEIGHTS = TAPS * WEIGHTS_PER_TAP;
     float* row = partials + int64(block) * (WEIGHTS + (COUNTING_TAP >= 0 ? FEATURES : 0));

@@ -1,4 +1,4 @@
-"""A large depthwise window as banded matrix products, which tensor cores can run.
+"""A large depthwise window that banded.cu cannot take, as banded matrix products in cuDNN.
 
 Each channel becomes a group whose channels are a block of pixels from one row.
 """
@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from ..._model.geometry import Geometry, ceil_div
 from ..._model.problem import Problem
+from ..route import suits_banded
 from .blocking import blocked_axis, toeplitz, with_lead
 from .restatement import Restatement, pad_axes
 
@@ -21,7 +22,7 @@ def band_rows(problem: Problem) -> Restatement | None:
         return None
     if any(axis.stride > 1 or axis.dilation > 1 for axis in g.axes) or problem.implementation:
         return None
-    if not problem.tensor_cores:
+    if not problem.tensor_cores or suits_banded(problem):
         return None
     restatement = _banded(g)
     new = restatement.geometry

@@ -1,0 +1,130 @@
+"""A convolution of a concatenation of channels, as one convolution for each part.
+
+The primitives still see the whole input and give its whole gradient. XLA takes a slice of a
+concatenation back to that part, so it writes neither.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._model.geometry import Role, Shape
+from .._model.problem import Problem
+from .._model.steps import MAX_STEPS, Step
+from .lax_steps import Operands
+from .rewrites import Convolve
+
+_MIN_BYTES = 2**24  # Of the whole input. Less is copied in the time of another launch.
+_MIN_CHANNELS = 32
+# Each further part writes and reads a partial sum, which is as large as the result.
+_MAX_PARTIAL_SHARE = 0.75
+
+
+def with_parts(problem: Problem, sizes: Shape) -> Problem:
+    """For an input that is made of parts with so many channels, if it pays to keep them apart.
+    A partial sum could overflow in float16."""
+    g, side = problem.geometry, problem.operands[0]
+    pays = (
+        len(sizes) > 1
+        and problem.dtype in (jnp.bfloat16, jnp.float32)
+        and g.groups == 1
+        and len(problem.epilogue) < MAX_STEPS
+        and not (problem.lax_reason or problem.junction or problem.options.engines)
+        and all(size >= _MIN_CHANNELS and size % problem.vector == 0 for size in sizes)
+        and g.size(side) * problem.dtype.itemsize >= _MIN_BYTES
+        and (len(sizes) - 1) * g.size(problem.result) <= _MAX_PARTIAL_SHARE * g.size(side)
+    )
+    return problem.but(parts=sizes, parts_of=side) if pays else problem
+
+
+class Part(NamedTuple):
+    problem: Problem
+    side: Role
+    start: int
+    stop: int
+
+    def cut(self, role: Role, array: Array) -> Array:
+        if role not in (self.side, "w"):
+            return array
+        return lax.slice_in_dim(array, self.start, self.stop, axis=_axis(self.side, role))
+
+
+def _axis(side: Role, role: Role) -> int:
+    return -2 if (side, role) == ("x", "w") else -1
+
+
+def _parts(problem: Problem) -> Iterator[Part]:
+    """The whole, if `vmap` or a mesh has changed the channels since."""
+    g, side, sizes = problem.geometry, problem.parts_of, problem.parts
+    if g.copies > 1 or g.shape(side)[-1] != sum(sizes):
+        sizes = g.shape(side)[-1:]
+    for size, stop in zip(sizes, accumulate(sizes)):
+        own = g.but(channels=size) if side == "x" else g.but(features=size)
+        yield Part(problem.but(geometry=own, parts=()), side, stop - size, stop)
+
+
+def convolve_parts(
+    problem: Problem, a: Array, b: Array, operands: Operands, run: Convolve
+) -> list[Array]:
+    if problem.result not in (problem.parts_of, "w"):
+        return run(*last_part(problem, a, b, operands, run))
+    each = [
+        run(
+            part.problem,
+            *map(part.cut, problem.operands, (a, b)),
+            [None if one is None else part.cut(part.side, one) for one in operands],
+        )
+        for part in _parts(problem)
+    ]
+    axis = _axis(problem.parts_of, problem.result)
+    return [jnp.concatenate(results, axis) for results in zip(*each)]
+
+
+def last_part(
+    problem: Problem, a: Array, w: Array, operands: Operands, run: Convolve
+) -> tuple[Problem, Array, Array, Operands]:
+    """Runs the others. Their sum is one more step of this one."""
+    *earlier, last = _parts(problem)
+    add = Step("add", extent="full", dtype=problem.result_dtype)
+    total: list[Array] = []
+    for part in earlier:
+        bare = part.problem.until(0).but(epilogue=(add,) * len(total))
+        total = run(bare, *map(part.cut, problem.operands, (a, w)), total)
+    a, w = map(last.cut, problem.operands, (a, w))
+    if not total:
+        return last.problem, a, w, operands
+    # Kernels start their sums from a bias, if it comes first.
+    steps, saved_at = problem.epilogue, problem.saved_at
+    at = int(bool(steps) and steps[0].adds and saved_at != 0)
+    longer = replace(
+        last.problem,
+        epilogue=(*steps[:at], add, *steps[at:]),
+        saved_at=None if saved_at is None else saved_at + 1,
+    )
+    return longer, a, w, [*operands[:at], *total, *operands[at:]]
+
+
+def backward_of_parts(
+    problem: Problem,
+    named: Mapping[str, Array],
+    bias_dtype: jnp.dtype | None,
+    run: Callable[..., list[Array] | None],
+) -> list[Array] | None:
+    """As `one_pass_backward`, which `run` is. Each part forms dz for itself."""
+    each = []
+    for part in _parts(problem):
+        own = {"a": part.cut(part.side, named["a"]), "w": part.cut("w", named["w"])}
+        gradients = run(part.problem, {**named, **own}, None if part.start else bias_dtype)
+        if not gradients:
+            return None
+        each.append(gradients)
+    da, dw = ([gradients[i] for gradients in each] for i in range(2))
+    return [
+        jnp.concatenate(da, -1),
+        jnp.concatenate(dw, _axis(problem.parts_of, "w")),
+        *each[0][2:],
+    ]
