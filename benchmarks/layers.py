@@ -21,13 +21,12 @@ import jax
 import numpy as np
 
 from .layer import PASSES, Layer, noise_pool, reference_layers, select
+from .layer_programs import SETS, LaxCompilers, compile_step
 from .profile import kernel_times, table
 from .sweep import sweep_layers
 from .timing import Rates, Timer, interleaved, jax_timer, measure_rates, relative_error
 
-# Different inputs in one call hide the dispatch and keep the data out of L2.
-SETS = 4
-_LAYERS_AT_ONCE = 16  # Are compiled and then timed, so that a run which is cut short has results.
+_LAYERS_AT_ONCE = 25  # Are compiled and then timed, so that a run which is cut short has results.
 # Against lax in the same dtype: both sides' rounding counts, and relu's gradient may flip with it.
 _TOLERANCE = {"bfloat16": 6e-2, "float16": 3e-2, "float32": 3e-2, "float64": 1e-9}
 
@@ -58,16 +57,6 @@ class TorchWorkers:
     def timer(self, layer: Layer, which: str) -> Timer:
         self.call(layer, "load", self._spec[layer.name], which, SETS).result()
         return lambda calls: self.call(layer, "replay", calls).result()
-
-
-def compile_step(layer: Layer, contender: str, which: str) -> Any:
-    step = layer.step(contender, which)
-    with jax.enable_x64(layer.dtype == "float64"):
-        return (
-            jax.jit(lambda sets: [step(*one) for one in sets])
-            .lower([layer.types()] * SETS)
-            .compile()
-        )
 
 
 def disagreement(found: Sequence[jax.Array], expected: Sequence[jax.Array]) -> float:
@@ -148,14 +137,18 @@ def summary(results: Sequence[Result]) -> str:
 
 
 def _prepare(
-    layers: Sequence[Layer], contenders: Sequence[str], noise: jax.Array, torch: TorchWorkers
+    layers: Sequence[Layer], lax: LaxCompilers | None, noise: jax.Array, torch: TorchWorkers
 ) -> dict[Any, Any]:
     """Each contender tunes itself by timing, so they take turns."""
-    cores = os.cpu_count() or 1
+    cores, keys = os.cpu_count() or 1, list(product(layers, PASSES))
     with ThreadPoolExecutor(cores) as pool:
-        keys = list(product(layers, contenders, PASSES))
-        compiled = pool.map(lambda key: compile_step(*key), keys)
-        steps = {(layer.name, *rest): step for (layer, *rest), step in zip(keys, compiled)}
+        programs = {"ours": pool.map(lambda key: compile_step(key[0], "ours", key[1]), keys)}
+        programs |= {"lax": lax.compile(keys)} if lax else {}
+        steps = {
+            (layer.name, contender, which): step
+            for contender, compiled in programs.items()
+            for (layer, which), step in zip(keys, compiled)
+        }
     with ThreadPoolExecutor(min(cores, 6)) as pool:
         list(pool.map(lambda layer: tune(layer, steps, noise), layers))
     prepared = [torch.prepare(*key) for key in product(filter(torch.has, layers), PASSES)]
@@ -168,10 +161,11 @@ def run(
     layers: Sequence[Layer],
     with_torch: Sequence[Layer] = (),
     profile: bool = False,
-    contenders: Sequence[str] = ("lax", "ours"),
+    alone: bool = False,
 ) -> tuple[Rates, list[Result]]:
     rates, noise = measure_rates(), noise_pool()
     torch = TorchWorkers(with_torch, os.cpu_count() or 1)
+    lax = None if alone else LaxCompilers()
     device = jax.devices()[0].device_kind
     print(
         f"{device}: {rates.flops / 1e12:.0f} TFLOP/s, {rates.bytes / 1e12:.2f} TB/s; microseconds"
@@ -182,7 +176,7 @@ def run(
     results = []
     for first in range(0, len(layers), _LAYERS_AT_ONCE):
         some = layers[first : first + _LAYERS_AT_ONCE]
-        steps |= _prepare(some, contenders, noise, torch)
+        steps |= _prepare(some, lax, noise, torch)
         for layer in some:
             results.append(measure(layer, steps, noise, rates, torch))
             print(_line(results[-1]), flush=True)
@@ -213,8 +207,7 @@ def main() -> int:
         sweep_layers(args.sweep, args.seed) if args.sweep else reference_layers(), args.names
     )
     with_torch = [] if args.torch is None else select(layers, args.torch)
-    contenders = ("ours",) if args.alone else ("lax", "ours")
-    rates, results = run(layers, with_torch, args.profile, contenders)
+    rates, results = run(layers, with_torch, args.profile, args.alone)
     if args.json:
         record = {
             "device": jax.devices()[0].device_kind,

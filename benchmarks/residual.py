@@ -10,7 +10,7 @@ import jax
 from jax import Array
 
 from .layer import Layer, noise_pool, reference_layers, select
-from .layers import SETS
+from .layer_programs import SETS
 from .timing import interleaved, jax_timer, measure_rates
 
 

@@ -43,6 +43,12 @@ def gradient(case):
     case.check()
 
 
+def first_layer(case):
+    inputs = case.inputs()
+    (y, *found), expected = jax.jit(case.first_step)(*inputs), case.expected(*inputs)
+    case.compare((y, expected[1].astype(inputs[0].dtype), *found), expected, inputs[3])
+
+
 def cancelling(case):
     """dy alternates along one axis over level data, so dw and db are small differences of sums
     that 16 bits cannot hold."""
@@ -185,6 +191,7 @@ def _sums(case):
 
 TRANSFORMATIONS = (
     *[gradient] * 3,
+    first_layer,
     cancelling,
     rematerialised,
     per_example,

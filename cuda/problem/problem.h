@@ -110,6 +110,8 @@ struct Problem {
   bool small() const;
   bool depthwise() const { return groups == channels; }
   bool forward() const { return op == Op::kFprop || op == Op::kDgrad; }
+  // Whether it makes x, y or dx. A first layer's backward does not.
+  bool writes() const { return forward() || has(kDx); }
   bool normalises() const { return op == Op::kNorm || op == Op::kNormBackward; }
   // The main result of fprop, dgrad and wgrad.
   Role result() const { return op == Op::kFprop ? kY : op == Op::kDgrad ? kX : kW; }

@@ -129,8 +129,11 @@ void validate_buffers(const Problem& p) {
   } else if (p.op == Op::kBackward) {
     operands.merge(saved);
     if (!p.transposed) operands.insert(kCarried);
-    validate_ports(p, p.input_ports, {kY, kX, kW}, operands);
-    validate_ports(p, p.output_ports, {kDx, kDw}, gradients);
+    validate_ports(p, p.input_ports, p.has(kDx) ? Roles{kY, kX, kW} : Roles{kY, kX}, operands);
+    gradients.insert(kDx);
+    validate_ports(p, p.output_ports, {kDw}, gradients);
+    require(p.has(kDx) || !(p.transposed || p.recomputes() || p.has(kCarried)),
+            "without dx, a backward is that of an fprop, with the saved value and nothing carried");
     require(!p.recomputes() || p.saved_at == 0, "only value 0 can be recomputed");
   } else {
     for (const Port& port : p.linear(p.op).input_ports) operands.insert(port.role);

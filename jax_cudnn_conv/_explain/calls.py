@@ -55,6 +55,5 @@ def _row(p: dict[str, Any], engine: str, workspace: int, time: float | None, run
     fused = labels(prologue, epilogue) + MOMENTS * ("moments" in p)
     if any(role == "carried" for role, _ in p["inputs"]):
         fused += ("residual", *["input_relu"] * p.get("rectifies", False))
-    return Row(
-        p["op"], shapes, p["dtype"], implementation, engine, fused, workspace, time, runs=runs
-    )
+    op = "wgrad" if p["outputs"][0][0] == "dw" else p["op"]  # A backward call with no dx.
+    return Row(op, shapes, p["dtype"], implementation, engine, fused, workspace, time, runs=runs)

@@ -5,7 +5,6 @@ concatenation back to that part, so it writes neither.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -52,6 +51,10 @@ class Part(NamedTuple):
             return array
         return lax.slice_in_dim(array, self.start, self.stop, axis=_axis(self.side, role))
 
+    def stated(self, a: Array, b: Array) -> tuple[Problem, Array, Array]:
+        first, second = self.problem.operands
+        return self.problem, self.cut(first, a), self.cut(second, b)
+
 
 def _axis(side: Role, role: Role) -> int:
     return -2 if (side, role) == ("x", "w") else -1
@@ -73,11 +76,7 @@ def convolve_parts(
     if problem.result not in (problem.parts_of, "w"):
         return run(*last_part(problem, a, b, operands, run))
     each = [
-        run(
-            part.problem,
-            *map(part.cut, problem.operands, (a, b)),
-            [None if one is None else part.cut(part.side, one) for one in operands],
-        )
+        run(*part.stated(a, b), [x if x is None else part.cut(part.side, x) for x in operands])
         for part in _parts(problem)
     ]
     axis = _axis(problem.parts_of, problem.result)
@@ -93,15 +92,14 @@ def last_part(
     total: list[Array] = []
     for part in earlier:
         bare = part.problem.until(0).but(epilogue=(add,) * len(total))
-        total = run(bare, *map(part.cut, problem.operands, (a, w)), total)
-    a, w = map(last.cut, problem.operands, (a, w))
+        total = run(*part._replace(problem=bare).stated(a, w), total)
+    _, a, w = last.stated(a, w)
     if not total:
         return last.problem, a, w, operands
     # Kernels start their sums from a bias, if it comes first.
     steps, saved_at = problem.epilogue, problem.saved_at
     at = int(bool(steps) and steps[0].adds and saved_at != 0)
-    longer = replace(
-        last.problem,
+    longer = last.problem.but(
         epilogue=(*steps[:at], add, *steps[at:]),
         saved_at=None if saved_at is None else saved_at + 1,
     )
@@ -112,19 +110,18 @@ def backward_of_parts(
     problem: Problem,
     named: Mapping[str, Array],
     bias_dtype: jnp.dtype | None,
-    run: Callable[..., list[Array] | None],
-) -> list[Array] | None:
+    run: Callable[..., dict[str, Array]],
+) -> dict[str, Array]:
     """As `one_pass_backward`, which `run` is. Each part forms dz for itself."""
+    roles: dict[str, Role] = {"a": problem.parts_of, "w": "w"}
     each = []
     for part in _parts(problem):
-        own = {"a": part.cut(part.side, named["a"]), "w": part.cut("w", named["w"])}
-        gradients = run(part.problem, {**named, **own}, None if part.start else bias_dtype)
-        if not gradients:
-            return None
-        each.append(gradients)
-    da, dw = ([gradients[i] for gradients in each] for i in range(2))
-    return [
-        jnp.concatenate(da, -1),
-        jnp.concatenate(dw, _axis(problem.parts_of, "w")),
-        *each[0][2:],
-    ]
+        own = {name: part.cut(roles[name], named[name]) for name in roles if name in named}
+        each.append(run(part.problem, {**named, **own}, None if part.start else bias_dtype))
+        if not each[-1]:
+            return {}
+    return each[0] | {
+        name: jnp.concatenate([one[name] for one in each], _axis(problem.parts_of, roles[name]))
+        for name in roles
+        if name in each[0]
+    }

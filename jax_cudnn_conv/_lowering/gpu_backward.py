@@ -29,12 +29,12 @@ def one_pass_backward(
     *,
     devices: int,
     rewrites: Sequence[Rewrite] = REWRITES,
-) -> list[Array] | None:
-    """The gradients of a, w and, given its dtype, the bias. They may be wider than asked for.
-    None if apart is better."""
+) -> dict[str, Array]:
+    """The gradients of w, of a if w is given, and of the bias if its dtype is. They may be wider
+    than asked for. Empty if apart is better."""
     g, a = problem.geometry, problem.operands[0]
     if g.empty:
-        return None
+        return {}
     if problem.parts:
         each = partial(one_pass_backward, devices=devices)
         return backward_of_parts(problem, named, bias_dtype, each)
@@ -45,14 +45,15 @@ def one_pass_backward(
         return for_each_copy(run, problem, named, devices=devices)
     wide_bias = None if bias_dtype is None else sum_dtype(bias_dtype)
     for index, rewrite in enumerate(rewrites):
-        restatement, for_wgrad = rewrite(problem.making(a)), rewrite(problem.making("w"))
+        for_wgrad = rewrite(problem.making("w"))
+        restatement = rewrite(problem.making(a)) if "w" in named else for_wgrad
         if not (restatement or for_wgrad):
             continue
         agreed = restatement and for_wgrad and restatement.geometry == for_wgrad.geometry
         if not (restatement and agreed and (map_bias := restatement.bias_of(problem.result))):
-            return None
+            return {}
         if (problem.prologue or problem.junction) and not is_view(restatement.x, g.shape("x")):
-            return None  # XLA makes those steps part of the copy.
+            return {}  # XLA makes those steps part of the copy.
         maps = {name: getattr(restatement, role) for name, role in _sides(problem).items()}
         maps[BIAS] = map_bias
         inner = problem.with_wide_dw() if restatement.repeats_weights else problem
@@ -64,12 +65,10 @@ def one_pass_backward(
             rewrites=rewrites[index + 1 :],
         )
         shapes = {"a": g.shape(a), "w": g.shape("w"), BIAS: _bias_shape(problem)}
-        return gradients and [
-            map_back(maps[name], shapes[name], one) for name, one in zip(shapes, gradients)
-        ]
+        return {name: map_back(maps[name], shapes[name], one) for name, one in gradients.items()}
     slicing = slice_up(problem.making("w"), devices)
     if slicing is None or not has_one_pass_backward(problem, bias_dtype is not None):
-        return None
+        return {}
     if slicing.needs_wide_parts(devices):
         return one_pass_backward(
             problem.with_wide_dw(), named, bias_dtype, devices=devices, rewrites=()
@@ -81,13 +80,13 @@ def one_pass_backward(
 
 def _bordered(
     problem: Problem, named: dict[str, Array], bias_dtype: jnp.dtype | None, devices: int
-) -> list[Array] | None:
+) -> dict[str, Array]:
     """The saved value is right at the borders too, so dz and the bias gradient are."""
     if problem.op != "fprop" or not borders.corrects_borders(problem.making("w")):
-        return None
+        return {}
     gradients = one_pass_backward(borders.zero_padded(problem), named, bias_dtype, devices=devices)
     if not gradients:
-        return None
+        return {}
 
     @cache
     def dz(ends: borders.Ends) -> Array:
@@ -97,17 +96,19 @@ def _bordered(
         )
         return found["z"].astype(problem.dtype)
 
-    run, (dx, dw, *dbias) = partial(convolve, devices=devices), gradients
+    run = partial(convolve, devices=devices)
 
     def for_dx(ends: borders.Ends) -> tuple[Array, Array, Operands]:
         back = problem.input_gradient(), lax_steps.operands_back(problem, named)
         return dz(ends), named["w"], borders.shortened_operands(ends, *back)
 
-    dx = borders.with_borders(problem.input_gradient(), dx, for_dx, run)
-    dw = borders.with_borders(
-        problem.weight_gradient(), dw, lambda e: (e.cut("x", named["a"]), dz(e), ()), run
-    )
-    return [dx, dw, *dbias]
+    def for_dw(ends: borders.Ends) -> tuple[Array, Array, Operands]:
+        return ends.cut("x", named["a"]), dz(ends), ()
+
+    if "a" in gradients:
+        gradients["a"] = borders.with_borders(problem.input_gradient(), gradients["a"], for_dx, run)
+    gradients["w"] = borders.with_borders(problem.weight_gradient(), gradients["w"], for_dw, run)
+    return gradients
 
 
 def _sides(problem: Problem) -> dict[str, Role]:
@@ -121,16 +122,15 @@ def _bias_shape(problem: Problem) -> Shape:
 
 def _call_backward(
     problem: Problem, slicing: Slicing, named: dict[str, Array], bias_dtype: jnp.dtype | None
-) -> list[Array]:
+) -> dict[str, Array]:
     sides, one_slice = _sides(problem), problem.but(geometry=slicing.geometry)
     roles = {"dy": "y", "saved": "saved", "a": "x", "w": "w", "carried": "carried"}
     inputs = {roles[name]: slicing.cut(sides[name], named[name]) for name in roles if name in named}
     if BIAS in named:
         inputs[BIAS] = slicing.repeat(named[BIAS])
-    outputs = {
-        "dx": ShapeDtypeStruct(slicing.slice_shape(sides["a"]), problem.dtype),
-        "dw": ShapeDtypeStruct(slicing.slice_shape("w"), problem.dtype_of("w")),
-    }
+    outputs = {"dx": ShapeDtypeStruct(slicing.slice_shape(sides["a"]), problem.dtype)}
+    outputs = outputs if "w" in named else {}
+    outputs["dw"] = ShapeDtypeStruct(slicing.slice_shape("w"), problem.dtype_of("w"))
     if bias_dtype is not None:
         outputs[gradient_role(BIAS)] = ShapeDtypeStruct(_bias_shape(one_slice)[1:], bias_dtype)
     description = describe(slicing, "backward") | {
@@ -141,9 +141,10 @@ def _call_backward(
         "saved_at": problem.saved_at,
         "workspace": workspace.for_backward(one_slice),
     }
-    da, dw, *dbias = custom_call(description, inputs, outputs).values()
-    return [
-        slicing.join(sides["a"], da),
-        slicing.join("w", dw),
-        *(map_back(slicing.repeat, _bias_shape(problem), part) for part in dbias),
-    ]
+    joins = {
+        "dx": ("a", partial(slicing.join, sides["a"])),
+        "dw": ("w", partial(slicing.join, "w")),
+        gradient_role(BIAS): (BIAS, partial(map_back, slicing.repeat, _bias_shape(problem))),
+    }
+    results = custom_call(description, inputs, outputs)
+    return {name: join(results[role]) for role, (name, join) in joins.items() if role in results}

@@ -267,14 +267,15 @@ def writes_wide_result(problem: Problem) -> bool:
 
 
 def one_pass_takes(problem: Problem, wanted: Collection[str]) -> bool:
-    """Whether the steps are such that one kernel can give both gradients and that of a bias."""
+    """Whether the steps are such that one kernel can give dw, dx if wanted, and a bias gradient."""
     derivative = Derivative(problem.epilogue, wanted)
     used = {operand_name(i) for i in derivative.of_operands if not derivative.is_dy(i)}
     used.update(derivative.operands_read(problem.saved_at))
     has_bias = [(step.kind, step.extent) for step in problem.epilogue[:1]] == [("add", "channel")]
     before = [step.row.keeps_zero for step in problem.prologue]
     plain = not problem.wide and (not before or (before == [True] and problem.op == "fprop"))
-    return plain and {"a", "w"} <= set(wanted) and used <= ({BIAS} if has_bias else set())
+    sides = "w" in wanted and ("a" in wanted or (problem.op == "fprop" and not before))
+    return plain and sides and used <= ({BIAS} if has_bias else set())
 
 
 def has_one_pass_backward(problem: Problem, sums: bool) -> bool:
@@ -301,6 +302,7 @@ def recomputes_saved(problem: Problem, wanted: Collection[str]) -> bool:
     g = problem.geometry
     return (
         problem.keeps
+        and "a" in wanted
         and _suits_stencil(problem)
         and one_pass_takes(problem.but(saved_at=0), wanted)
         and has_one_pass_backward(problem, sums=False)

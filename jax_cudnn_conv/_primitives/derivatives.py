@@ -20,7 +20,7 @@ from .._lowering import gpu_backward
 from .._lowering.route import BIAS, fuses_junction, one_pass_takes
 from .._model.kinds import AFFINE
 from .._model.problem import Problem
-from .._model.steps import Derivative, operand_name
+from .._model.steps import Derivative, only_adds, operand_name
 from . import batching, common, parts
 from .common import DOT, Names
 from .convolution import conv_p, convolve, input_names, make
@@ -86,11 +86,14 @@ def _in_one_pass(problem: Problem, wanted: Names, named: Named, devices: int) ->
     given = {operand_name(i): named["dy"] for i in derivative.of_operands if derivative.is_dy(i)}
     bias_dtype = problem.epilogue[0].dtype if BIAS in set(wanted) - set(given) else None
     rounded = {name: named[name] for name in named if problem.junction or name != "carried"}
-    rounded["w"] = named["w"].astype(problem.dtype)
-    results = gpu_backward.one_pass_backward(problem, rounded, bias_dtype, devices=devices)
-    if not results:
+    if "a" in wanted:
+        rounded["w"] = named["w"].astype(problem.dtype)
+    elif "w" in named or (bias_dtype is None and only_adds(problem.epilogue)):
+        return {}  # The saved value must be made again, or the wgrad has nothing to take on.
+    gradients = gpu_backward.one_pass_backward(problem, rounded, bias_dtype, devices=devices)
+    if not gradients:
         return {}
-    gradients = dict(zip(("a", "w", BIAS), results)) | given
+    gradients |= given
     return {name: gradients[name].astype(_input_type(problem, name)[1]) for name in wanted}
 
 

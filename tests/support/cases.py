@@ -223,6 +223,11 @@ class Case:
         y, pullback = jax.vjp(self.layer, x, w, bias)
         return y, *pullback(dy)
 
+    def first_step(self, x, w, bias, dy):
+        """As a network's first layer, whose x has no gradient."""
+        y, pullback = jax.vjp(lambda w, bias: self.layer(x, w, bias), w, bias)
+        return y, *pullback(dy)
+
     def noise(self, dy):
         """dw and the bias gradient sum about this much, and may be a handful of values."""
         return np.sqrt(np.sum(np.asarray(dy, np.float64) ** 2) / max(self.features, 1)) / 2

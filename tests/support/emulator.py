@@ -135,7 +135,7 @@ def run_hopper(text, kernel, inputs):
     """For one of `native().hopper_kernels`. A backward without writers gives dz in place of dx."""
     memory = _Memory(text, inputs)
     backward = memory.problem["op"] == "backward"
-    if backward and not kernel["writes"]:
+    if "dx" in memory.outputs and not kernel["writes"]:
         del memory.outputs["dx"]
         if "saved" in inputs:
             memory.outputs["dz"] = memory.all["dz"] = memory.new(

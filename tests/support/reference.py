@@ -155,13 +155,16 @@ def solve(p, inputs):
         return {"w": np.stack([conv.wgrad(*run) for run in runs])}
     if op == "wgrad":
         return {"w": to_stored(conv.wgrad(x, y))}
-    w = inputs["w"] if p.get("taps_major") else np.moveaxis(inputs["w"], 0, -1)
+    w = inputs.get("w")
+    w = w if p.get("taps_major") or w is None else np.moveaxis(w, 0, -1)
     if op != "backward":
         return _forward(p, conv.fprop(x, w) if op == "fprop" else conv.dgrad(y, w), inputs)
     if "saved" not in inputs:
         inputs["saved"] = conv.fprop(x, w) if p.get("saved_at") == 0 else np.nan
     found = _pull_back(p, inputs, inputs["saved"])
     dz = found["dz"]
+    if w is None:
+        return found | {"dw": to_stored(conv.wgrad(x, dz))}
     if p.get("transposed"):
         return found | {"dx": conv.fprop(dz, w), "dw": to_stored(conv.wgrad(dz, x))}
     dx, _ = reference_steps.pull_back(_steps(p["prologue"], {}), conv.dgrad(dz, w), unactivated, 0)

@@ -64,7 +64,7 @@ std::optional<BandedConfig> sides_of(const Problem& p) {
 // Of all the ways to cut the rows and, for a wgrad, the window.
 std::optional<BandedConfig> best_cut(BandedConfig c, int64_t multiprocessors, int64_t shared) {
   std::optional<BandedConfig> best;
-  for (int64_t parts = 1; parts <= (c.writes() ? 1 : c.h.window); ++parts) {
+  for (int64_t parts = 1; parts <= (c.problem.op == Op::kWgrad ? c.h.window : 1); ++parts) {
     c.part_taps = ceil_div(c.h.window, parts);
     for (c.tiles = 1; c.tiles <= std::min(kProductRows, ceil_div(c.w.target, 8)); ++c.tiles) {
       for (c.segments = 1; c.segments * c.tiles <= kProductRows; ++c.segments) {

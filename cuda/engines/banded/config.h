@@ -17,7 +17,7 @@ struct BandedConfig {
   Side h, w;
   int64_t channels = 0, threads = 0, rows = 0, tiles = 0, segments = 0, part_taps = 0;
 
-  bool writes() const { return problem.op != Op::kWgrad; }
+  bool writes() const { return problem.writes(); }
   bool gathers() const { return !problem.forward(); }
   bool loads_saved() const { return problem.op == Op::kBackward && problem.has(kSaved); }
   int64_t halo() const { return ceil_div(w.window - 1, 8); }

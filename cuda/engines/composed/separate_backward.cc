@@ -56,8 +56,8 @@ class SeparateBackward : public Engine {
   SeparateBackward(Device& device, Problem p) : dz_bytes_(dz_bytes(p)), transposed_(p.transposed) {
     p.autotune &= !only_checks_another(device, p);
     std::vector<std::pair<const Plan**, std::string>> parts = {
-        {&input_gradient_, input_gradient_part(p).json()},
         {&wgrad_, weight_gradient_part(p).json()}};
+    if (p.writes()) parts.emplace_back(&input_gradient_, input_gradient_part(p).json());
     if (p.recomputes()) parts.emplace_back(&fprop_, for_parts(p).linear(Op::kFprop).json());
     if (p.has_activation() || p.sums_bias())
       parts.emplace_back(&pullback_, pullback_part(p).json());
@@ -80,7 +80,7 @@ class SeparateBackward : public Engine {
                          {operand_of(0), all[operand_of(0)]},
                          {kDz, dz},
                          {gradient_of(0), all[gradient_of(0)]}});
-    run_input_gradient(*input_gradient_, stream, all, dz_bytes_);
+    if (input_gradient_) run_input_gradient(*input_gradient_, stream, all, dz_bytes_);
     run_part(wgrad_,
              {{transposed_ ? kY : kX, all[kX]}, {transposed_ ? kX : kY, dz}, {kW, all[kDw]}});
   }
@@ -102,7 +102,7 @@ class SeparateBackward : public Engine {
  private:
   int64_t dz_bytes_;
   bool transposed_;
-  const Plan *fprop_ = nullptr, *pullback_ = nullptr, *input_gradient_, *wgrad_;
+  const Plan *fprop_ = nullptr, *pullback_ = nullptr, *input_gradient_ = nullptr, *wgrad_;
 };
 
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {

@@ -92,7 +92,7 @@ int64_t HopperConfig::partial_width() const {
 }
 
 int64_t HopperConfig::dz_bytes() const {
-  return rewrites() && !writes ? aligned(problem.bytes(kY)) : 0;
+  return rewrites() && !writes && problem.writes() ? aligned(problem.bytes(kY)) : 0;
 }
 
 int64_t HopperConfig::source_bytes() const {
@@ -375,6 +375,7 @@ KernelSource HopperConfig::source() const {
       {"BIAS_GRAD", p.sums_bias()},
       {"WIDE_DW", p.wide(kW)},
       {"REWRITES", rewrites()},
+      {"STORES_DZ", dz_bytes() > 0},
       {"PROLOGUE_OF_SOURCE", prologue_of_source()},
       {"PREPARES", prepares()},
       {"DY_IS_SOURCE", dy_is_source()},

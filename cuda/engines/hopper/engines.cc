@@ -27,7 +27,7 @@ class HopperEngine : public Engine {
     if (problem.op != Op::kBackward) return;
     for (const Step& step : problem.input_gradient().epilogue)
       operands_back_.push_back(operand_back(step));
-    if (!config.writes) {
+    if (!config.writes && problem.writes()) {
       input_gradient_ = &plan_for(device, input_gradient_part(problem).json());
     }
   }

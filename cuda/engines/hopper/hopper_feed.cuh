@@ -5,8 +5,6 @@
 #include "hopper_stages.cuh"
 
 constexpr int FEEDING = 128 * FEEDERS;  // Threads. They share the work on each tile.
-// Without writers, dgrad comes afterwards and needs dz in memory.
-constexpr bool STORES_DZ = REWRITES && !DY_IS_SOURCE;
 constexpr int DY_AT = DY_IS_SOURCE ? 0 : PARTNER_AT;
 // A float32 dy is loaded unrounded for the bias's sake, and the products would truncate it.
 constexpr bool WRITES_BACK = REWRITES || (BIAS_GRAD && sizeof(Element) == 4);

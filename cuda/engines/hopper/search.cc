@@ -95,7 +95,7 @@ double clocks(const HopperConfig& c, const Gathering& gathering, int64_t multipr
   int64_t workers = c.workers(multiprocessors);
   double rounds = ceil_div(p.copies > 1 ? p.copies : c.tiles(), workers) *
                   (p.copies > 1 ? c.tiles() / p.copies : 1);
-  double moved = (p.bytes(kX) + p.bytes(kY)) * (p.op == Op::kBackward ? 2 : 1) +
+  double moved = (p.bytes(kX) + p.bytes(kY)) * (p.has(kDx) ? 2 : 1) +
                  p.has(kCarried) * p.bytes(kX) + p.values().elements() * p.full_operand_bytes();
 
   double total = 0;
@@ -279,7 +279,7 @@ std::vector<HopperConfig> hopper_configs(const Problem& p, HopperLimits limits) 
     return configs;
   }
   std::vector<HopperConfig> configs;
-  if (favoured) configs = best_of(p, true, {!p.transposed}, count, limits);
+  if (favoured && p.writes()) configs = best_of(p, true, {!p.transposed}, count, limits);
   // Without the weights there is room for more: wgrad forms dz, and dgrad follows.
   bool strided_dy = p.transposed && p.strided();
   if ((p.has_activation() || p.sums_bias()) && !strided_dy) {

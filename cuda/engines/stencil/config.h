@@ -34,7 +34,7 @@ struct StencilConfig {
   int64_t source_vector() const { return transposed ? y_vector : x_vector; }
   int64_t target_vector() const { return transposed ? x_vector : y_vector; }
   double products_per_pass() const;
-  bool writes() const { return problem.op != Op::kWgrad; }
+  bool writes() const { return problem.writes(); }
   bool gathers() const { return problem.op == Op::kWgrad || problem.op == Op::kBackward; }
   bool reduces() const { return writes() && (transposed ? x_thin : y_thin); }
   int64_t vectors() const;

@@ -124,7 +124,8 @@ double StencilConfig::cost() const {
                 writing_slots(*this);
   double lanes_run = ceil_div(vectors(), lanes) * lanes;
   double compute = tile * tiles() * lanes_run;
-  double memory = kSlotsPerByte * (problem.bytes(kX) + problem.bytes(kY)) * (backward() ? 2 : 1);
+  double memory =
+      kSlotsPerByte * (problem.bytes(kX) + problem.bytes(kY)) * (problem.has(kDx) ? 2 : 1);
 
   double resident = std::min(kRegisterFile / registers(), kResidentThreads);
   double in_flight =
