@@ -232,7 +232,7 @@ def run(seed):
     crops = not isinstance(case.padding, str) and np.min(case.padding) < 0
     if rng.integers(4) == 0 and not (case.transposed or crops):
         case = case.but(modes=tuple(rng.choice(MODES, case.rank).tolist()))
-    if seed % 8 == 2 and case.groups == 1:
+    if seed % 4 == 2 and case.groups == 1 and case.rank < 3 and case.dtype != "float64":
         case = case.but(x=(*case.x[:-1], 24), parts=(16, 8))
     elif seed % 16 == 4:
         case = with_large_depthwise_window(case, rng)

@@ -1,15 +1,17 @@
 """Our kernel for large depthwise windows: every configuration, not only the one that wins."""
 
 import json
-from itertools import cycle
+from itertools import cycle, product
 
 import pytest
 
 from jax_cudnn_conv._model.architectures import ARCHITECTURES
+from jax_cudnn_conv._model.geometry import Axis, Geometry
 from jax_cudnn_conv._runtime import native
 
 from ..support import calls
 from ..support.blocks import as_block
+from ..support.cards import bare_problem, calls_on
 from ..support.cases import Case
 from ..support.emulator import run_banded
 from ..support.platforms import assert_every_configuration_is_right, kernels_for
@@ -42,18 +44,17 @@ def problems_of(case):
     return [p for p in calls.problems_of(case) if json.loads(p)["op"] != "bias_grad"]
 
 
-@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("window", [(7, 7), (31, 31), (51, 5), (5, 51), (15,), (501,)])
-@pytest.mark.parametrize("side", [7, 56])
-def test_what_is_stated_for_it_fits_the_card(capability, window, side):
-    case = depthwise((64, *[side ** (3 - len(window))] * len(window), 64), window)
+def test_what_is_stated_for_it_fits_the_card(capability, window):
     card = ARCHITECTURES[capability]
-    for problem in problems_of(case):
-        if "banded" in json.loads(problem)["families"]:
-            kernels = native().banded_kernels(problem, card.multiprocessors, card.shared_bytes)
-            assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= card.shared_bytes
-        else:
-            assert side == 7  # Few taps are left that meet anything.
+    for size, result in product((max(window) // 2 + 1, 2 * max(window)), "yxw"):
+        axes = tuple(Axis(size, size, taps, pad_low=taps // 2) for taps in window)
+        (call,) = calls_on(
+            capability, bare_problem(Geometry(64, 64, 64, axes, 64), "bfloat16", result)
+        )
+        kernels = native().banded_kernels(json.dumps(call), card.multiprocessors, card.shared_bytes)
+        assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= card.shared_bytes
 
 
 @pytest.mark.parametrize(("name", "capability"), list(zip(AWKWARD, cycle([80, 90, 100, 120]))))

@@ -34,8 +34,8 @@ def test_only_the_gradients_asked_for_are_computed(argnums, expected):
 
 def test_a_gradient_dropped_later_is_not_computed():
     found = problems(lambda *args: gradient(DEPTHWISE)(*args)[1], *DEPTHWISE.inputs()[:3])
-    assert set(found) == {"fprop", "bias_grad", "wgrad"}
-    assert found["bias_grad"]["outputs"] == [["dz", "bfloat16"]]
+    assert set(found) == {"fprop", "backward"}
+    assert found["backward"]["outputs"] == [["dw", "bfloat16"]]
 
 
 @pytest.mark.parametrize("bias", [True, False])

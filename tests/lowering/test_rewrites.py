@@ -53,9 +53,9 @@ REWRITTEN = {
     ),
     "band": (Case((16, 20, 50, 2), (19, 31), 2, groups=2, **HALF), "fprop", {"window": [19, 1]}),
     "band_apart": (
-        Case((16, 20, 50, 32), (29, 31), 32, groups=32, **HALF),
+        Case((16, 20, 50, 33), (29, 31), 33, groups=33, **HALF),
         "wgrad",
-        {"copies": 32, "outputs": [["w", "float32"]]},
+        {"copies": 33, "outputs": [["w", "float32"]]},
     ),
     "band_long_rows": (
         Case((16, 20, 120, 2), (19, 35), 2, groups=2, transposed=True, **HALF),

@@ -1,6 +1,7 @@
 """A custom call on its own: its buffers, inputs for it, and a check of its outputs."""
 
 import json
+from unittest import mock
 
 from jax_cudnn_conv._runtime import native
 
@@ -26,10 +27,13 @@ def buffers(text):
 def problems_of(case, apart=True):
     """The step's own calls and, if `apart`, the passes of a backward that may run as one."""
 
-    def separately(x, w, operands, dy):
-        return case.step(x, w, operands, dy)[1], case.step(x, w + 1, operands, dy)[2]
-
-    texts = [cuda_text(fn, *case.inputs()) for fn in (case.step, separately)[: 1 + apart]]
+    inputs = case.inputs()
+    texts = [cuda_text(case.step, *inputs)]
+    if apart:
+        with mock.patch(
+            "jax_cudnn_conv._primitives.derivatives.one_pass_takes", return_value=False
+        ):
+            texts.append(cuda_text(lambda *inputs: case.step(*inputs), *inputs))
     return list(dict.fromkeys(problem for text in texts for problem in problems_in(text)))
 
 

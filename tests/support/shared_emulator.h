@@ -1,7 +1,7 @@
 // Takes the place of kernels/shared_memory.cuh. Every use is checked for bounds.
 #pragma once
 
-#include "intrinsics.cuh"
+#include "elements.cuh"
 
 namespace {
 

@@ -46,7 +46,8 @@ EVERY_16_BITS = np.arange(1 << 16, dtype=np.uint16)
 
 @pytest.fixture(scope="module")
 def library():
-    return load_library({"main.cc": SOURCE, "elements.cuh": ""}, "-I.")
+    headers = {"elements.cuh": "", "shared_memory.cuh": '#include "shared_emulator.h"'}
+    return load_library({"main.cc": SOURCE} | headers, "-I.")
 
 
 @pytest.mark.parametrize("name", KERNELS)
