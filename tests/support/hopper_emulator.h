@@ -26,7 +26,7 @@ struct Matrix {
   }
 };
 
-int swizzled(int offset, int line_bytes) { return offset ^ offset / 128 % (line_bytes / 16) * 16; }
+int swizzled(int offset, int line_bytes) { return offset ^ (offset >> 3 & (line_bytes - 16)); }
 
 int warpgroup_index() { return threadIdx.x / 128; }
 template <int COUNT>
@@ -100,27 +100,47 @@ void store_box(const TensorMap& map, Corner corner, int from) {
   });
 }
 
-template <bool OVER_LINES>
-float entry(const Matrix& m, int outer, int depth) {
-  int line = OVER_LINES ? depth : outer, along = (OVER_LINES ? outer : depth) * sizeof(Element);
-  int at = m.start + line / 8 * m.group_stride + line % 8 * m.line_bytes +
-           along / m.line_bytes * m.across_stride + along % m.line_bytes;
-  unsigned word = 0;
-  std::memcpy(&word, shared<Element>(swizzled(at, m.line_bytes)), sizeof(Element));
-  return Element::get(&word, 0);
+namespace product {
+
+constexpr int DEPTH = 32 / sizeof(Element), IN_VECTOR = DEPTH / 2;
+
+// The 16 bytes of a line from this many on.
+const unsigned* vector_of(const Matrix& m, int line, int along) {
+  int across = along >> __builtin_ctz(m.line_bytes), within = along & (m.line_bytes - 1);
+  int at = m.start + line / 8 * m.group_stride + line % 8 * m.line_bytes + across * m.across_stride;
+  return shared<Words<16>>(swizzled(at + within, m.line_bytes))->word;
 }
+
+// Row or column `outer` of a product's operand, and the next COUNT - 1 of its vector.
+template <bool OVER_LINES, int COUNT>
+void read(const Matrix& m, int outer, float (*values)[DEPTH]) {
+  for (int i = 0; i < (OVER_LINES ? DEPTH : 2 * COUNT); ++i) {
+    const unsigned* words = OVER_LINES ? vector_of(m, i, outer / IN_VECTOR * 16)
+                                       : vector_of(m, outer + i / 2, i % 2 * 16);
+#pragma GCC unroll 8
+    for (int j = 0; j < (OVER_LINES ? COUNT : IN_VECTOR); ++j) {
+      float value = Element::get(words, OVER_LINES ? outer % IN_VECTOR + j : j);
+      (OVER_LINES ? values[j][i] : values[i / 2][i % 2 * IN_VECTOR + j]) = value;
+    }
+  }
+}
+
+}  // namespace product
 
 template <bool OVER_LINES, int COLUMNS>
 void multiply(float* sums, Matrix rows, Matrix columns) {
+  using namespace product;
   int warp = threadIdx.x % 128 / 32, lane = threadIdx.x % 32;
-  for (int depth = 0; depth < 32 / sizeof(Element); ++depth) {
-    float left[2];
-    for (int half : {0, 1})
-      left[half] = entry<OVER_LINES>(rows, 16 * warp + lane / 4 + 8 * half, depth);
-    for (int i = 0; i < COLUMNS / 4; ++i) {
-      float right = entry<OVER_LINES>(columns, i / 2 * 8 + lane % 4 * 2 + i % 2, depth);
-      for (int half : {0, 1}) sums[i / 2 * 4 + half * 2 + i % 2] += left[half] * right;
+  float left[2][DEPTH], right[2][DEPTH];
+  for (int half : {0, 1}) read<OVER_LINES, 1>(rows, 16 * warp + lane / 4 + 8 * half, left + half);
+  for (int eight = 0; eight < COLUMNS / 8; ++eight, sums += 4) {
+    read<OVER_LINES, 2>(columns, 8 * eight + lane % 4 * 2, right);
+    float four[4] = {sums[0], sums[1], sums[2], sums[3]};
+    for (int k = 0; k < DEPTH; ++k) {
+      four[0] += left[0][k] * right[0][k], four[1] += left[0][k] * right[1][k];
+      four[2] += left[1][k] * right[0][k], four[3] += left[1][k] * right[1][k];
     }
+    std::memcpy(sums, four, sizeof four);
   }
 }
 

@@ -23,6 +23,7 @@ SOURCE = """
 constexpr int LANES = 32, SHARED_BYTES = 64;
 #include "emulator.h"
 struct Element { static float get(const unsigned*, int) { return 0; } };
+template <int BYTES> struct Words { unsigned word[BYTES / 4]; };
 #include "hopper_emulator.h"
 
 alignas(16) char memory[20];
