@@ -9,7 +9,7 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
-from ..support.cases import assert_close, normal
+from ..support.cases import as_if_parts_were_large, assert_close, normal
 from ..support.norms import compiled
 from . import drawing
 
@@ -57,7 +57,8 @@ def check(seed):
 
 def run(seed):
     try:
-        with jax.default_matmul_precision("highest"), jcc.options(autotune=False):
+        exact = jax.default_matmul_precision("highest")
+        with exact, jcc.options(autotune=False), as_if_parts_were_large():
             check(seed)
     except Exception as error:
         error.add_note(f"To reproduce: python -m tests.programs --first {seed} --count 1")

@@ -144,6 +144,11 @@ def convolution(draw, h, scope):
             x = jnp.pad(x, widths, draw.one_of("constant", "reflect", "wrap", "edge", "symmetric"))
         return conv(x, w, "VALID")
 
+    def joined():
+        layout, axis = draw.one_of(("NHWC", 3), ("NHWC", 3), ("NCHW", 1))
+        x = jnp.concatenate([h, draw.one_of(h, jnp.tanh(h))], axis)
+        return conv(x, jnp.concatenate(both, 2), layout=layout)
+
     def halved():
         window = draw.one_of(2, 3)
         pool = lax.reduce_window(h, -jnp.inf, lax.max, (1, window, window, 1), (1, 2, 2, 1), "SAME")
@@ -164,6 +169,7 @@ def convolution(draw, h, scope):
         lambda: conv(h, w) + conv(h[:, :1, :1], w),
         padded,
         bordered,
+        joined,
     )()
 
 
