@@ -145,7 +145,8 @@ def normalised(case):
         y = norms.block(x, jnp.tile(copy, copies), scale, shift, groups=groups, centred=len(x) % 2)
         y = y + jnp.tile(x, copies)
         if case.features % 2 and channels > 2:
-            y = (norms.normalised(y, -1) * scale).astype(y.dtype)
+            # Over a few channels, the mean square less the squared mean can cancel, in lax too.
+            y = (norms.normalised(y, -1, centred=channels < 8) * scale).astype(y.dtype)
         return y * jax.nn.sigmoid(y.mean(range(1, y.ndim - 1), keepdims=True))
 
     def step(fn, dy, *inputs):

@@ -162,9 +162,7 @@ std::string compile(const std::string& source, int architecture, bool as_ptx) {
   return code;
 }
 
-void Kernel::start_early(const Device& device) {
-  early_ = device.architecture == 90 && !getenv("NOPDL");
-}
+void Kernel::start_early(const Device& device) { early_ = device.architecture == 90; }
 
 void Kernel::start(CUstream stream, int64_t blocks, int threads, void** arguments) const {
   CUlaunchAttribute overlap{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
