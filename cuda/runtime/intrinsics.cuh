@@ -62,7 +62,7 @@ T* opaque(T* pointer) {
 }
 
 // For Kernel::start_early. The next kernel may start once every block has allowed it, and must
-// wait before it touches what this one writes.
+// wait before it touches what this one writes. Allow only our own, since XLA starts its early too.
 void allow_next_kernel() {
 #if __CUDA_ARCH__ == 900
   asm volatile("griddepcontrol.launch_dependents;");

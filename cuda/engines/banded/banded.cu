@@ -117,7 +117,7 @@ void sum_bias(const Share& share, const float* own, float* dbias) {
 // Each worker has a row of `partials`, with dw and then the bias gradient.
 extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void banded(Tensors tensors,
                                                                          float* partials) {
-  allow_next_kernel();
+  if (GATHERS) allow_next_kernel();
   Share share;
   Tick tick{Share::first_step(share.worker)}, before{0, 1};
   int end = Share::first_step(share.worker + 1), oldest = 0, warp = threadIdx.x / 32;

@@ -16,7 +16,7 @@
 
 extern "C" __global__ __launch_bounds__(THREADS,
                                         1) void hopper(const __grid_constant__ Tensors tensors) {
-  allow_next_kernel();
+  if (SUMS_WIDTH > 0) allow_next_kernel();
   Share share;
   if (threadIdx.x == 0) {
     init_stages();

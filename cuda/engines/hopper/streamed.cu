@@ -101,7 +101,7 @@ extern "C" __global__ void arrange(const Element* weights, Element* to) {
 // `tensors.weights` are those that `arrange` has written.
 extern "C" __global__ __launch_bounds__(THREADS,
                                         1) void streamed(const __grid_constant__ Tensors tensors) {
-  allow_next_kernel();
+  if (MOMENTS) allow_next_kernel();
   if (threadIdx.x == 0) {
     Boxes().init();
     Weights().init();

@@ -126,7 +126,6 @@ void write_column_sums(const float* sums, float* row) {
 
 // Rows are taken last to first, as in pointwise.cu.
 extern "C" __global__ __launch_bounds__(THREADS) void norm_pass(Tensors t) {
-  allow_next_kernel();
   int64 matrix = blockIdx.x / t.row_blocks;
   int64 group = (t.rows - 1) / SLOTS - blockIdx.x % t.row_blocks;
   Row next(t, matrix, group);
@@ -146,6 +145,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void norm_pass(Tensors t) {
   float* partials = t.partials + int64(blockIdx.x) * CHANNELS;
   Steps<VECTOR>::for_each_step([&](auto step, int index) {
     if constexpr (decltype(step)::Gradient::EXTENT == SAMPLE) {
+      allow_next_kernel();
       write_column_sums(sums[index], partials);
       partials += int64(gridDim.x) * CHANNELS;
     }

@@ -163,7 +163,6 @@ void write_column_sums(const Place& place, const Real* sums, Real* partials) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void pass(Grid grid, Tensors t) {
-  allow_next_kernel();
   Place place(grid);
   Real sums[STEPS][VECTOR] = {};
   Steps<VECTOR> of_columns = place.steps_of_columns(t.operands);
@@ -195,6 +194,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void pass(Grid grid, Tensors t)
   Real* partials = t.partials;
   Steps<VECTOR>::for_each_step([&](auto step, int index) {
     if constexpr (SUMMED<decltype(step)>) {
+      allow_next_kernel();
       write_column_sums(place, sums[index], partials);
       partials += gridDim.x / grid.column_blocks * grid.period;
     }

@@ -277,7 +277,7 @@ struct Thread {
 // gradient. With MOMENTS it has all the rows of the sums, and then those of the squares.
 extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void stencil(Tensors tensors,
                                                                           float* partials) {
-  allow_next_kernel();
+  if (GATHERS || MOMENTS) allow_next_kernel();
   int block = blockIdx.x / VARIANTS, blocks = gridDim.x / VARIANTS;
   int first_vector = blockIdx.x % BLOCK_GROUPS * LANES;
   int pass = blockIdx.x % VARIANTS / BLOCK_GROUPS;
