@@ -125,7 +125,7 @@ def test_the_table_withholds_only_what_has_no_tensor_cores(capability):
 
 
 def test_an_erratum_keeps_its_engine_from_the_tuner():
-    (call,) = calls_on(80, bare_problem(DENSE, "float32", "w", "highest"))
+    (call,) = calls_on(80, bare_problem(DENSE, "float32", "w", "highest", "cudnn"))
     uneven = call | {"pad_low": [0, 0]}
     (even_engines, _), (engines, reasons) = cudnn_engines(80, [call, uneven])
     assert any(engine["name"].startswith("eng20_") for engine in even_engines)
