@@ -28,16 +28,4 @@ inline int64_t partial_width(const Problem& p) {
   return p.operand(kW).elements() + p.sums_bias() * p.features;
 }
 
-inline void finish_sums(const PartialSums& sums, CUstream stream, const Problem& p, int64_t rows,
-                        const Buffers& b) {
-  Role dw = p.op == Op::kBackward ? kDw : kW, dbias = gradient_of(0);
-  if (p.has(kMoments)) {
-    sums.run(stream, b[kWorkspace], 2, rows, partial_width(p) / 2, {{kMoments, Dtype::kFloat32}},
-             b);
-  } else if (!p.forward()) {
-    sums.run_split(stream, b[kWorkspace], rows, partial_width(p), p.operand(kW).elements(),
-                   {dw, p.type(dw)}, {dbias, p.type(dbias)}, b);
-  }
-}
-
 }  // namespace jcc

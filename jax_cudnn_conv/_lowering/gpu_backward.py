@@ -128,8 +128,9 @@ def _call_backward(
     inputs = {roles[name]: slicing.cut(sides[name], named[name]) for name in roles if name in named}
     if BIAS in named:
         inputs[BIAS] = slicing.repeat(named[BIAS])
-    outputs = {"dx": ShapeDtypeStruct(slicing.slice_shape(sides["a"]), problem.dtype)}
-    outputs = outputs if "w" in named else {}
+    outputs = {}
+    if "w" in named:
+        outputs["dx"] = ShapeDtypeStruct(slicing.slice_shape(sides["a"]), problem.dtype)
     outputs["dw"] = ShapeDtypeStruct(slicing.slice_shape("w"), problem.dtype_of("w"))
     if bias_dtype is not None:
         outputs[gradient_role(BIAS)] = ShapeDtypeStruct(_bias_shape(one_slice)[1:], bias_dtype)

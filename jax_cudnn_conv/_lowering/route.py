@@ -195,14 +195,17 @@ def fuses_input_steps(problem: Problem) -> bool:
     return route(problem).ours and not for_cudnn and problem.options.workspace_limit is None
 
 
+def _is_steered(problem: Problem) -> bool:
+    return bool(problem.options.engines) or problem.options.workspace_limit is not None
+
+
 def _may_stream(problem: Problem) -> bool:
     """Whether streamed.cu is likely to compete for a layer that is stated for cuDNN."""
     g = problem.geometry
-    steered = problem.options.engines or problem.options.workspace_limit is not None
     return (
         "streamed" in route(problem).families
         and problem.tensor_cores
-        and not steered
+        and not _is_steered(problem)
         and g.groups == g.copies == 1
         and min(g.channels, g.features) >= _NARROW
         and g.channels % _ALIGNED == g.features % _ALIGNED == 0
@@ -249,9 +252,8 @@ def sums_as_it_writes(problem: Problem, extent: Extent) -> bool:
     """Whether a kernel may sum the moments of its result."""
     g = problem.geometry
     if route(problem).stencil:
-        steered = problem.options.engines or problem.options.workspace_limit is not None
         wide = problem.result_shape[-1] > _MAX_THIN
-        return extent == "channel" and wide and g.copies == 1 and not steered
+        return extent == "channel" and wide and g.copies == 1 and not _is_steered(problem)
     resident = route(problem).hopper and fuses_input_steps(problem) and not problem.options.engines
     aligned = g.channels % _ALIGNED == g.features % _ALIGNED == 0
     return g.groups == g.copies == 1 and ((resident and aligned) or _may_stream(problem))

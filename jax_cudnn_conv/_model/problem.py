@@ -48,7 +48,7 @@ class Problem:
     epilogue: Steps = ()
     saved_at: int | None = None  # Which of the epilogue's values the derivatives are given.
     junction: Junction | None = None  # Only the derivatives have one.
-    # The channels of the arrays that this side is a concatenation of. No result depends on it.
+    # The channels of the arrays that this side concatenates. Only rounding depends on it.
     parts: Shape = ()
     parts_of: Role = "x"
     declined: str | None = None  # Why `implementation` was made "xla", if the user did not.

@@ -21,7 +21,7 @@ class BandedEngine : public Engine {
     const Problem& p = config_.problem;
     kernel_.launch(stream, config_.workers * config_.variants(), config_.threads,
                    SidedTensors(p, config_.transposed, b), b[kWorkspace]);
-    finish_sums(sums_, stream, p, config_.workers, b);
+    sums_.finish(stream, b[kWorkspace], config_.workers, partial_width(p), p, b);
   }
 
   int64_t workspace() const override {

@@ -18,7 +18,6 @@ class HopperEngine : public Engine {
         sums_(device, problem.dtype),
         workers_(config.workers(device.multiprocessors)),
         width_(config.partial_width()),
-        weights_(problem.operand(kW).elements()),
         dz_bytes_(config.dz_bytes()) {
     kernel_.use_shared_memory(config.shared_bytes());
     HopperConfig::Registers wanted = *config.registers(config.shares());
@@ -37,7 +36,7 @@ class HopperEngine : public Engine {
     const Problem& p = c.problem;
     // In a backward call kY is dy, whichever side of the convolution that is.
     Role source = c.dy_is_source() ? kY : kX, other = c.dy_is_source() ? kX : kY;
-    Role dw = p.op == Op::kBackward ? kDw : kW, dbias = gradient_of(0);
+    Role dw = p.op == Op::kBackward ? kDw : kW;
     CUdeviceptr partials = b[kWorkspace] + dz_bytes_;
     auto map = [&](bool of_source, Role role) {
       bool feeder_rounds = role == kY ? c.rewrites() || p.sums_bias() : role != kX;
@@ -54,12 +53,7 @@ class HopperEngine : public Engine {
     tensors.kept = b[kSaved];
     tensors.sums = width_ ? partials : b[dw];
     kernel_.launch(stream, workers_ * c.variants(), c.threads(), tensors);
-    if (p.has(kMoments)) {
-      sums_.run(stream, partials, 2, workers_, width_ / 2, {{kMoments, Dtype::kFloat32}}, b);
-    } else if (width_) {
-      sums_.run_split(stream, partials, workers_, width_, weights_, {dw, p.type(dw)},
-                      {dbias, p.type(dbias)}, b);
-    }
+    sums_.finish(stream, partials, workers_, width_, p, b);
     if (input_gradient_) run_input_gradient(*input_gradient_, stream, b, dz_bytes_);
   }
 
@@ -79,7 +73,7 @@ class HopperEngine : public Engine {
   Module module_;
   Kernel kernel_;
   PartialSums sums_;
-  int64_t workers_, width_, weights_, dz_bytes_;
+  int64_t workers_, width_, dz_bytes_;
   std::vector<Role> operands_back_;
   const Plan* input_gradient_ = nullptr;
 };

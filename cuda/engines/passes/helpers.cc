@@ -31,9 +31,15 @@ void PartialSums::run(CUstream stream, CUdeviceptr partials, int64_t matrices, i
     launch(stream, partials, ports.size(), matrices, rows, width, width, ports, buffers);
 }
 
-void PartialSums::run_split(CUstream stream, CUdeviceptr partials, int64_t rows, int64_t width,
-                            int64_t split, Port head, Port tail, const Buffers& buffers) const {
-  launch(stream, partials, 1, 1, rows, width, split, {head, tail}, buffers);
+void PartialSums::finish(CUstream stream, CUdeviceptr partials, int64_t rows, int64_t width,
+                         const Problem& p, const Buffers& buffers) const {
+  Role dw = p.op == Op::kBackward ? kDw : kW, dbias = gradient_of(0);
+  if (p.has(kMoments)) {
+    run(stream, partials, 2, rows, width / 2, {{kMoments, Dtype::kFloat32}}, buffers);
+  } else if (width) {
+    launch(stream, partials, 1, 1, rows, width, p.operand(kW).elements(),
+           {{dw, p.type(dw)}, {dbias, p.type(dbias)}}, buffers);
+  }
 }
 
 void PartialSums::launch(CUstream stream, CUdeviceptr partials, int64_t runs, int64_t matrices,

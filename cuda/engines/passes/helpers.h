@@ -16,9 +16,9 @@ class PartialSums {
   // Each port has `matrices` of (rows, width) in turn.
   void run(CUstream stream, CUdeviceptr partials, int64_t matrices, int64_t rows, int64_t width,
            const std::vector<Port>& ports, const Buffers& buffers) const;
-  // Of one matrix, whose columns before `split` go to `head` and the rest to `tail`.
-  void run_split(CUstream stream, CUdeviceptr partials, int64_t rows, int64_t width, int64_t split,
-                 Port head, Port tail, const Buffers& buffers) const;
+  // A convolution's rows of this width: dw and then the bias gradient, or both moments, or nothing.
+  void finish(CUstream stream, CUdeviceptr partials, int64_t rows, int64_t width,
+              const Problem& problem, const Buffers& buffers) const;
 
  private:
   void launch(CUstream stream, CUdeviceptr partials, int64_t runs, int64_t matrices, int64_t rows,

@@ -28,7 +28,7 @@ class StencilEngine : public Engine {
     const Problem& p = config_.problem;
     kernel_.launch(stream, blocks_ * config_.variants(), config_.threads(),
                    SidedTensors(p, config_.transposed, b), b[kWorkspace]);
-    finish_sums(sums_, stream, p, blocks_, b);
+    sums_.finish(stream, b[kWorkspace], blocks_, width_, p, b);
   }
 
   int64_t workspace() const override { return blocks_ * width_ * sizeof(float); }
