@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
 from .._model.geometry import ceil_div
@@ -91,7 +92,14 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, problem: str, types: A
     # A new target would be missing from the lists that users have written for their exports.
     target = TARGETS["bias_grad" if fields["op"] in NORM_OPS else fields["op"]]
     lower = jax.ffi.ffi_lowering(target, extra_attributes=attributes)
-    return lower(ctx, *operands, problem=problem)[:-1]
+    results = lower(ctx, *map(_whole_buffer, operands), problem=problem)[:-1]
+    return list(map(_whole_buffer, results))
+
+
+def _whole_buffer(value: Any) -> Any:
+    """Otherwise XLA passes a slice of a larger array in place, as of a flat vector of parameters,
+    at an address that our kernels cannot load vectors from."""
+    return stablehlo.optimization_barrier([value])
 
 
 batching.fancy_primitive_batchers[custom_call_p] = _batch

@@ -1,6 +1,7 @@
 """What a GPU would be asked to run. None of this needs one."""
 
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import pytest
 
 import jax_cudnn_conv as jcc
 
-from ..support.cases import Case
+from ..support.cases import Case, assert_close, normal
 from ..support.platforms import cuda_calls, cuda_text, problems_in, run_python
 
 DENSE = Case((4, 16, 16, 64), (3, 3), 64, dtype="bfloat16")
@@ -142,3 +143,27 @@ def test_lowering_is_the_same_in_every_process_and_loads_no_cudnn():
         PYTHONHASHSEED=7,
     )
     assert out == cuda_text(DENSE.step, *DENSE.inputs())
+
+
+def test_xla_cannot_pass_a_buffer_in_place_inside_a_larger_one():
+    text = cuda_text(gradient(DEPTHWISE), *DEPTHWISE.inputs()[:3])
+    for function in text.split("func.func")[1:]:
+        behind = dict(re.findall(r"(%\w+) = stablehlo.optimization_barrier (%[\w#]+)", function))
+        calls = re.findall(r"(%\w+):(\d) = stablehlo.custom_call @jax_cudnn\w+\((.*?)\)", function)
+        assert len(calls) == function.count("custom_call @jax_cudnn")
+        for name, count, operands in calls:
+            assert set(operands.split(", ")) <= set(behind)
+            assert {f"{name}#{i}" for i in range(int(count) - 1)} <= set(behind.values())
+    assert "custom_call @jax_cudnn" in text
+
+
+@pytest.mark.gpu
+def test_slices_of_flat_arrays_at_any_offset():
+    def layer(flat, implementation):
+        x, w, bias = flat[1:4097], flat[4099:4291], flat[4301:4365]
+        x, w = x.reshape(1, 64, 64), w.reshape(3, 1, 64)
+        y = jcc.conv(x, w, bias, groups=64, implementation=implementation)
+        return jax.lax.dynamic_update_slice(-flat, y.ravel(), (3,))
+
+    found, expected = (jax.jit(layer, static_argnums=1)(normal(0, 5000), i) for i in (None, "xla"))
+    assert_close(found, expected, "tf32")
