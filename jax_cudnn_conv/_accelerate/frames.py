@@ -47,6 +47,17 @@ class Frame(NamedTuple):
     def arrange(self, array: Array) -> Array:
         return views.arrange(array, self.view, self.shape)
 
+    def channel_axis(self) -> int | None:
+        """The array's axis that has all the channels and nothing else."""
+        channels = views.whole(self.shape)[-1]
+        return self.view.index(channels) if channels and channels in self.view else None
+
+    def with_channels(self, count: int) -> "Frame":
+        """Without a `channel_axis`, the count must stay."""
+        shape, axis = (*self.shape[:-1], count), self.channel_axis()
+        channels = views.whole(shape)[-1]
+        return Frame(shape, tuple(channels if i == axis else p for i, p in enumerate(self.view)))
+
     def resized(self, sizes: Shape) -> "Frame | None":
         """Of an array with the same axes."""
         shape, view = list(self.shape), list(self.view)

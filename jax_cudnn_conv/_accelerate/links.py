@@ -3,14 +3,16 @@ before it, and the gradients of its input's other readers."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import conv_general_dilated_p
 
 from .._api.general import is_weight_gradient
+from .._lowering.concatenated import parts_pay
 from .._model.dtypes import GPU_DTYPES, sum_dtype
+from .._model.geometry import Shape
 from .._model.steps import Extent
 from . import views
 from .dataflow import REACH, Dataflow
@@ -22,23 +24,29 @@ from .sources import Source
 from .views import View
 
 
+class Reader(NamedTuple):
+    layer: Layer
+    source: Source  # Its input, before the views that only it reads.
+    positions: set[int]  # The layer's, and those of the views.
+
+
 class Links:
     def __init__(self, flow: Dataflow, layers: Iterable[Layer]) -> None:
         plain = [layer for layer in layers if _can_link(flow, layer)]
         self._flow, self._makers = flow, {layer.result: layer for layer in plain}
         # With the positions through which the layer reads the value.
         self._first_junctions: dict[Var, tuple[Layer, set[int]]] = {}
-        self._by_input: dict[Any, Layer] = {}
+        self._readers: dict[Var, list[Reader]] = {}
         by_position = {max(layer.positions): layer for layer in plain}
         for _, layer in sorted(by_position.items()):
             flow.anchor = layer.anchor
             own, positions = before_views(flow, layer)
-            if isinstance(own.atom, Var) and _has_window(layer):
-                self._by_input[own.atom] = layer
+            through = {*layer.positions, *positions}
+            if isinstance(own.atom, Var):
+                self._readers.setdefault(own.atom, []).append(Reader(layer, own, through))
             for source in _with_earlier_views(flow, layer, own) if _can_join(layer) else ():
                 if _is_read_later(flow, source.atom, layer, by_position):
                     layer.lhs, layer.junction = source, "add"
-                    through = {*layer.positions, *positions}
                     self._first_junctions.setdefault(source.atom, (layer, through))
                     flow.add_reader(max(layer.positions), [source.atom])
                     break
@@ -61,29 +69,33 @@ class Links:
     def moments_of(self, value: Var, frame: Frame, extent: Extent) -> list[Var]:
         """The two sums, if the layer that makes the value can give them."""
         layer = self.maker_of(value, frame)
-        if not layer or layer.moments:
-            return []
-        shape = (1, *frame.shape[: extent == "sample"], frame.shape[-1])
-        layer.moments = extent
-        layer.sums = [var_like(value, shape, sum_dtype(layer.dtype)) for _ in range(2)]
-        return list(layer.sums)
+        if layer and not layer.moments:
+            shape = (1, *frame.shape[: extent == "sample"], frame.shape[-1])
+            layer.moments = extent
+            layer.sums = [var_like(value, shape, sum_dtype(layer.dtype)) for _ in range(2)]
+        return list(layer.sums) if layer and layer.moments == extent else []
+
+    def readers_in_parts(self, value: Var, axis: int, sizes: Shape) -> list[Reader]:
+        """The layers that would run on each part, if the value is made of those along that axis."""
+        return [one for one in self._readers.get(value, ()) if _would_part(one, axis, sizes)]
+
+    def tell_parts(self, reader: Reader, sizes: Shape) -> None:
+        reader.layer.lhs, reader.layer.parts = reader.source, sizes
+        self._flow.add_reader(max(reader.layer.positions), [reader.source.atom])
 
     def tell_reader(self, value: Var, view: View, making: Making) -> None:
         """A layer that alone reads the value may then make it as it loads. `view` has the axes of
         the making."""
-        layer = self._by_input.get(value)
-        if (
-            not layer
-            or layer.before
-            or layer.junction
-            or not self._flow.is_like_anchor(layer.anchor)
-        ):
+        if value not in self._readers:
             return
-        source, positions = before_views(self._flow, layer)
+        layer, source, positions = self._readers[value][0]
+        plain = _has_window(layer) and not (layer.before or layer.junction)
+        if not (plain and self._flow.is_like_anchor(layer.anchor)):
+            return
         batch, channels, *spatial = layer.params["dimension_numbers"].lhs_spec
         order = (batch, *spatial, channels)
         own = tuple(tuple(p._replace(axis=order.index(p.axis)) for p in ps) for ps in source.view)
-        alone = self._flow.readers[value] <= {*layer.positions, *positions}
+        alone = self._flow.readers[value] <= positions
         if alone and own == view and all(value is not other for other in layer.inputs[1:]):
             layer.making = making
             self._flow.add_reader(max(layer.positions), making.inputs)
@@ -134,6 +146,18 @@ def _frame_of(layer: Layer) -> Frame | None:
 def _has_window(layer: Layer) -> bool:
     lhs_spec, _, out_spec = layer.params["dimension_numbers"]
     return prod(shape_of(layer.rhs)) > layer.lhs_shape[lhs_spec[1]] * layer.shape[out_spec[1]]
+
+
+def _would_part(reader: Reader, axis: int, sizes: Shape) -> bool:
+    layer, view = reader.layer, reader.source.view
+    channels = views.whole(layer.lhs_shape)[layer.params["dimension_numbers"].lhs_spec[1]]
+    return (
+        view[axis] == channels
+        and layer.params["feature_group_count"] == 1
+        and not layer.junction
+        and all(reader.source.atom is not other for other in layer.inputs[1:])
+        and parts_pay(sizes, layer.dtype, prod(layer.lhs_shape), prod(layer.shape))
+    )
 
 
 def _can_join(layer: Layer) -> bool:

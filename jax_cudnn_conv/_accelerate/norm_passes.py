@@ -5,8 +5,9 @@ differentiated once.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -28,15 +29,28 @@ from .placement import run_as_typed
 from .sources import Source
 
 
+class Channels(NamedTuple):
+    """All of a norm's, or one part of a concatenation."""
+
+    data: passes.Data
+    applied: Sequence[Applied]
+    known: Sequence[Array]  # Its moments, if its convolution has summed them.
+
+
 @dataclass(frozen=True)
 class Written:
     """The steps' result."""
 
-    view: views.View
+    frame: Frame
     dtype: jnp.dtype
 
-    def __call__(self, data: passes.Data, applied: Sequence[Applied]) -> list[Array]:
-        return [views.restore(passes.through_steps(data, applied, self.dtype), self.view)]
+    def __call__(self, parts: Sequence[Channels]) -> list[Array]:
+        """Parts are joined in the result's own layout, where XLA can take them apart again."""
+        each = [passes.through_steps(part.data, part.applied, self.dtype) for part in parts]
+        views_of = (self.frame.with_channels(y.shape[-1]).view for y in each)
+        return [
+            jnp.concatenate([*map(views.restore, each, views_of)], self.frame.channel_axis() or 0)
+        ]
 
 
 class Sum(NamedTuple):
@@ -59,12 +73,14 @@ class Sums:
             for part in parts
         )
 
-    def __call__(self, data: passes.Data, applied: Sequence[Applied], *known: Array) -> list[Array]:
-        if applied or not (known or any(one.after_steps for one in self.sums)):
-            found = [passes.total(data, applied, self.by_sample)] * 2
-        else:
-            found = passes.moments(data, self.by_sample, known)
-        return self.finish(found, data.x.ndim)
+    def __call__(self, parts: Sequence[Channels]) -> list[Array]:
+        found = [jnp.concatenate(each, -1) for each in zip(*map(self._totals, parts))]
+        return self.finish(found, parts[0].data.x.ndim)
+
+    def _totals(self, part: Channels) -> list[Array]:
+        if part.applied or not (part.known or any(one.after_steps for one in self.sums)):
+            return [passes.total(part.data, part.applied, self.by_sample)] * 2
+        return passes.moments(part.data, self.by_sample, part.known)
 
     def finish(self, found: Sequence[Array], rank: int) -> list[Array]:
         """From the totals over space of a frame's values, without the steps and after them."""
@@ -80,16 +96,27 @@ class Sums:
 Job = Written | Sums
 
 
+class Given(NamedTuple):
+    """How `Channels` are among a pass's inputs: x, x widened, and any known moments."""
+
+    frame: Frame
+    moments: int
+
+
 def widened(x: Array) -> list[Array]:
     with allowing(x.dtype):
         return [widen(jnp.asarray(x))]
 
 
 def run_pass(
-    job: Job, frame: Frame, steps: Sequence[FoundStep], avals: Sequence[Any], *inputs: Array
+    job: Job,
+    given: tuple[Given, ...],
+    steps: Sequence[FoundStep],
+    avals: Sequence[Any],
+    *inputs: Array,
 ) -> list[Array]:
-    """The inputs are x, x widened, and the steps' operands or x's known moments."""
-    return run_as_typed(partial(_pass, job, frame, tuple(map(_nameless, steps))), inputs, avals)
+    """The inputs are the steps' operands, and then those that are `given`."""
+    return run_as_typed(partial(_pass, job, given, tuple(map(_nameless, steps))), inputs, avals)
 
 
 def _nameless(step: FoundStep) -> FoundStep:
@@ -100,11 +127,24 @@ def _nameless(step: FoundStep) -> FoundStep:
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _pass(
-    job: Job, frame: Frame, steps: Sequence[FoundStep], x: Array, wide: Array, *operands: Array
+    job: Job, given: tuple[Given, ...], steps: Sequence[FoundStep], *inputs: Array
 ) -> list[Array]:
-    rest = iter(operands)
-    applied = [step.applied(rest, frame.shape, wide.dtype, wide=True) for step in steps]
-    return job(passes.Data(frame.arrange(x), frame.arrange(wide)), applied, *rest)
+    rest, parts, start = iter(inputs), list[Channels](), 0
+    shape = (*given[0].frame.shape[:-1], sum(one.frame.shape[-1] for one in given))
+    dtype = inputs[-1].dtype  # That of the sums.
+    applied = [step.applied(rest, shape, dtype, wide=True) for step in steps]
+    for frame, moments in given:
+        x, wide, *known = islice(rest, 2 + moments)
+        own = [_for_channels(one, start, frame.shape[-1]) for one in applied]
+        parts.append(Channels(passes.Data(frame.arrange(x), frame.arrange(wide)), own, known))
+        start += frame.shape[-1]
+    return job(parts)
+
+
+def _for_channels(step: Applied, start: int, count: int) -> Applied:
+    if step.operand is None or step.operand.shape[-1] <= count:
+        return step
+    return replace(step, operand=step.operand[..., start : start + count])
 
 
 def add_residual(steps: Steps, at_junction: bool, aval: Any, *terms: Array) -> list[Array]:

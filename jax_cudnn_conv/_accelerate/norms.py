@@ -15,13 +15,14 @@ from .._model.steps import Step, Steps
 from . import views
 from .activations import activation_after
 from .branches import Branch, Branches
+from .concatenations import Piece, pieces_of
 from .dataflow import Dataflow
 from .equations import Changes, defer, dtype_of, shape_of
 from .expansions import fold_norm
 from .frames import Frames
 from .layer import FoundStep, Making
 from .links import Links
-from .norm_passes import Job, Sums, Written, add_residual, run_pass, widened
+from .norm_passes import Given, Job, Sums, Written, add_residual, run_pass, widened
 from .sources import Source, is_widening
 
 # With fewer positions in a sample, its sums take more memory than its values.
@@ -43,8 +44,12 @@ def replace_norms(flow: Dataflow, frames: Frames, links: Links) -> Changes:
         tree = Branches(flow, root, frame, ends)
         while tree.sums and (better := set(tree.better_ends())):
             tree = Branches(flow, root, frame, ends := ends | better)
-        if _is_worth_taking(tree):
-            changes |= fold_norm(tree, links) or _replace(tree, links)
+        if not _is_worth_taking(tree):
+            continue
+        if pieces := pieces_of(tree, links):
+            changes |= fold_norm(tree, links) or _replace(tree, pieces, links)
+        else:
+            flow.claimed.update(tree.taken)  # Nor is a later value of it taken for a root.
     return changes
 
 
@@ -64,39 +69,56 @@ def _is_worth_taking(tree: Branches) -> bool:
     return all(len(order) == len(set(order)) for order in orders)
 
 
-def _replace(tree: Branches, links: Links) -> Changes:
+def _replace(tree: Branches, pieces: Sequence[Piece], links: Links) -> Changes:
     flow, root = tree.flow, tree.root
     outside = [value for value in tree.values if tree.is_read_outside(value)]
     results = [value for value in outside if _scales(tree.values[value])]
     kept = tree.ancestors([value for value in outside if value not in results])
     removed = tree.taken - {at for value in kept for at in tree.values[value].positions}
     changes: Changes = {position: [] for position in removed}
-    wide = Var(root.aval.update(dtype=sum_dtype(dtype_of(root)), weak_type=False))
+    dtype = sum_dtype(dtype_of(root))
+    wides = [Var(piece.value.aval.update(dtype=dtype, weak_type=False)) for piece in pieces]
     has_variance = any("square" in tree.values[value].kinds for value in tree.sums.values())
 
     def put(position: int, steps: Sequence[FoundStep], job: Job, outvars: list[Var]) -> None:
-        invars = [root, wide, *(s.operand.atom for s in steps if isinstance(s.operand, Source))]
-        # A variance is not linear, so the layer need no longer be transposable.
-        if isinstance(job, Sums) and not steps and has_variance:
-            invars += links.moments_of(root, tree.frame, "sample" if job.by_sample else "channel")
+        invars = [step.operand.atom for step in steps if isinstance(step.operand, Source)]
+        given = []
+        for (value, frame), wide in zip(pieces, wides):
+            known = []
+            # A variance is not linear, so the layer need no longer be transposable.
+            if isinstance(job, Sums) and not steps and has_variance:
+                known = links.moments_of(value, frame, "sample" if job.by_sample else "channel")
+            invars += [value, wide, *known]
+            given.append(Given(frame, len(known)))
         flow.add_reader(position, invars)
-        run = partial(run_pass, job, tree.frame, steps, [var.aval for var in outvars])
+        run = partial(run_pass, job, tuple(given), steps, [var.aval for var in outvars])
         changes[position] = [defer(flow.eqns[position], run, invars=invars, outvars=outvars)]
 
     for value in results:
         branch = tree.values[value]
-        put(branch.positions[-1], branch.steps, Written(branch.view, dtype_of(value)), [value])
+        written = Written(tree.frame._replace(view=branch.view), dtype_of(value))
+        put(branch.positions[-1], branch.steps, written, [value])
     for steps, positions, sums in tree.passes():
         put(positions[0], steps, sums, [flow.eqns[at].outvars[0] for at in positions])
     first = min(removed)
-    widening = defer(flow.eqns[first], widened, invars=[root], outvars=[wide])
-    changes[first].insert(0, widening)
+    for piece, wide in zip(pieces, wides):
+        widening = defer(flow.eqns[first], widened, invars=[piece.value], outvars=[wide])
+        changes[first].insert(0, widening)
     flow.claimed.update(removed)
     for value in results:
-        branch, source = tree.values[value], Source(root, tree.frame.view)
-        links.tell_reader(value, branch.view, Making(source, tree.frame.shape, branch.steps))
+        _tell_readers(tree, value, pieces, links)
         changes |= _after_residual(flow, value, links)
     return changes
+
+
+def _tell_readers(tree: Branches, value: Var, pieces: Sequence[Piece], links: Links) -> None:
+    branch, source = tree.values[value], Source(tree.root, tree.frame.view)
+    if len(pieces) == 1:
+        links.tell_reader(value, branch.view, Making(source, tree.frame.shape, branch.steps))
+    elif (axis := tree.frame._replace(view=branch.view).channel_axis()) is not None:
+        sizes = tuple(piece.frame.shape[-1] for piece in pieces)
+        for reader in links.readers_in_parts(value, axis, sizes):
+            links.tell_parts(reader, sizes)
 
 
 def _after_residual(flow: Dataflow, value: Var, links: Links) -> Changes:

@@ -19,23 +19,36 @@ from .rewrites import Convolve
 
 _MIN_BYTES = 2**24  # Of the whole input. Less is copied in the time of another launch.
 _MIN_CHANNELS = 32
+_VECTOR = 16  # Bytes.
 # Each further part writes and reads a partial sum, which is as large as the result.
 _MAX_PARTIAL_SHARE = 0.75
 
 
+def are_large_parts(sizes: Shape, dtype: jnp.dtype, elements: int) -> bool:
+    """For so many channels each, and so many elements in all. A partial sum could overflow in
+    float16."""
+    return (
+        len(sizes) > 1
+        and dtype in (jnp.bfloat16, jnp.float32)
+        and all(size >= _MIN_CHANNELS and size * dtype.itemsize % _VECTOR == 0 for size in sizes)
+        and elements * dtype.itemsize >= _MIN_BYTES
+    )
+
+
+def parts_pay(sizes: Shape, dtype: jnp.dtype, of_input: int, of_result: int) -> bool:
+    """For a layer without groups, whose input and result have so many elements."""
+    cheap = (len(sizes) - 1) * of_result <= _MAX_PARTIAL_SHARE * of_input
+    return cheap and are_large_parts(sizes, dtype, of_input)
+
+
 def with_parts(problem: Problem, sizes: Shape) -> Problem:
-    """For an input that is made of parts with so many channels, if it pays to keep them apart.
-    A partial sum could overflow in float16."""
+    """For an input that is made of parts with so many channels, if it pays to keep them apart."""
     g, side = problem.geometry, problem.operands[0]
     pays = (
-        len(sizes) > 1
-        and problem.dtype in (jnp.bfloat16, jnp.float32)
+        parts_pay(sizes, problem.dtype, g.size(side), g.size(problem.result))
         and g.groups == 1
         and len(problem.epilogue) < MAX_STEPS
         and not (problem.lax_reason or problem.junction or problem.options.engines)
-        and all(size >= _MIN_CHANNELS and size % problem.vector == 0 for size in sizes)
-        and g.size(side) * problem.dtype.itemsize >= _MIN_BYTES
-        and (len(sizes) - 1) * g.size(problem.result) <= _MAX_PARTIAL_SHARE * g.size(side)
     )
     return problem.but(parts=sizes, parts_of=side) if pays else problem
 

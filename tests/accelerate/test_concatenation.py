@@ -1,7 +1,8 @@
-"""A convolution of concatenated channels runs on each part."""
+"""A convolution or a norm of concatenated channels runs on each part."""
 
 import json
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from ..support.norms import (
     assert_same,
     conv,
     normalised,
+    passes,
     problems_of,
     with_gradients,
 )
@@ -90,16 +92,17 @@ TRANSFORMATIONS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_transformations(any_size, name):
-    def fn(*inputs):
-        return jnp.tanh(joined(*inputs))
-
+def assert_transforms_alike(transformation, fn):
     found, expected = (
-        jax.jit(with_gradients(TRANSFORMATIONS[name](f)))(np.float32([0.5, 2]))
+        jax.jit(with_gradients(transformation(f)))(np.float32([0.5, 2]))
         for f in (jcc.accelerate(fn), fn)
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4), found, expected)
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_transformations(any_size, name):
+    assert_transforms_alike(TRANSFORMATIONS[name], lambda *inputs: jnp.tanh(joined(*inputs)))
 
 
 def test_the_rounded_partial_sum_keeps_the_error_within_twice_lax(any_size):
@@ -110,6 +113,79 @@ def test_the_rounded_partial_sum_keeps_the_error_within_twice_lax(any_size):
 
 def test_xla_writes_neither_the_input_nor_its_gradient(any_size):
     step = jax.jit(with_gradients(jcc.accelerate(lambda *x: jax.nn.relu(joined(*x)))))
+    assert not re.findall(r"2,4,5,24\]", step.lower(A, B, W).compile().as_text())
+
+
+def group_norm(x):
+    """Of 24 channels, so a group lies in both parts."""
+    z = normalised(x.reshape(*x.shape[:-1], 4, 6), (1, 2, 4)).reshape(x.shape)
+    return jax.nn.silu((z * W[0, 0, :, 0] + W[0, 1, :, 0]).astype(x.dtype))
+
+
+def up_block(a, b, w):
+    x = jnp.concatenate([conv(a, w[:, :, :8]), b], -1)
+    return conv(group_norm(x), w) + conv(x, w[:1, :1])
+
+
+def channel_first_norm(a, b, w):
+    x = jnp.concatenate([a.transpose(0, 3, 1, 2), b.transpose(0, 3, 1, 2)], 1)
+    return lax.conv(normalised(x, (0, 2, 3), True), w.transpose(3, 2, 0, 1), (1, 1), "SAME")
+
+
+def also_pooled(a, b, w):
+    x = jnp.concatenate([a, b], -1)
+    return conv(group_norm(x), w), x.max((1, 2))
+
+
+def dense_block(a, b, w, depth):
+    x = conv(a, w[:, :, :8])
+    for _ in range(depth):
+        new = conv(normalised(x, (0, 1, 2)), jnp.tile(w[:, :, :8], (x.shape[-1] // 8, 1)))
+        x = jnp.concatenate([x, new], -1)
+    return new
+
+
+# With the parts of each layer, and the passes.
+NORMS = {
+    "up_block": (
+        up_block,
+        [(), (8, 16), (8, 16)],
+        "moments, sum(square), add scale add silu, add scale add silu",
+    ),
+    "channel_first": (
+        channel_first_norm,
+        [(8, 16)],
+        "sum(), sum(), sum(add square), sum(add square), add scale, add scale",
+    ),
+    "written_anyway": (also_pooled, [()], "sum(square), add scale add silu"),
+    # Its fourth and fifth norms have too many parts.
+    "dense": (
+        partial(dense_block, depth=5),
+        [(), (), (8, 8), (8, 8, 8), (), ()],
+        ", ".join(kind for n in (1, 2, 3) for kind in ["moments"] * n + ["add scale"] * n),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_norms(any_size, name):
+    fn, parts, expected = NORMS[name]
+    assert [problem.parts for problem in problems_of(fn, A, B, W)] == parts
+    assert passes(fn, A, B, W) == expected
+    assert_same(fn, A, B, W)
+
+
+def test_a_small_norm_takes_the_whole_concatenation():
+    assert passes(up_block, A, B, W) == "sum(square), add scale add silu"
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_transformations_of_a_norm(any_size, name):
+    assert_transforms_alike(TRANSFORMATIONS[name], up_block)
+
+
+def test_xla_writes_no_concatenation_for_a_norm_and_its_shortcut(any_size):
+    step = jax.jit(with_gradients(jcc.accelerate(up_block)))
     assert not re.findall(r"2,4,5,24\]", step.lower(A, B, W).compile().as_text())
 
 

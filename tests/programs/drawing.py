@@ -146,8 +146,13 @@ def convolution(draw, h, scope):
 
     def joined():
         layout, axis = draw.one_of(("NHWC", 3), ("NHWC", 3), ("NCHW", 1))
-        x = jnp.concatenate([h, draw.one_of(h, jnp.tanh(h))], axis)
-        return conv(x, jnp.concatenate(both, 2), layout=layout)
+        x = jnp.concatenate([h, draw.one_of(h, jnp.tanh(h), conv(h, w, layout=layout))], axis)
+        layer = partial(conv, w=jnp.concatenate(both, 2), layout=layout)
+        if draw.chance(0.5):
+            return layer(x)
+        axes = tuple(i for i in range(draw.one_of(0, 1), 4) if i != axis)
+        y = layer(x * lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + 1))
+        return y + layer(x) if draw.chance(0.5) else y
 
     def halved():
         window = draw.one_of(2, 3)
