@@ -32,6 +32,8 @@ class Recipe(NamedTuple):
 
 
 _RECIPE = len(Recipe._fields)  # The last inputs, which only repeat what the first one says.
+# A call has room to write its input out. From this size, two halves of the batch share that room.
+_HALVED_BYTES = 2**28
 
 
 def fed_layer(
@@ -55,7 +57,8 @@ def _on_gpu(
     named, recipe = dict(zip(input_names(problem), inputs)), Recipe(*inputs[-_RECIPE:])
     affine = (Step(kind, extent="sample", dtype=recipe.scale.dtype) for kind in ("scale", "add"))
     fed = problem.but(prologue=(*affine, *activation))
-    if not (slicing := as_stated and slice_up(fed, devices)):
+    halves = 2 if recipe.source.nbytes >= devices * _HALVED_BYTES else 1
+    if not (slicing := as_stated and slice_up(fed, devices * halves)):
         return _plain(*inputs, problem=problem, moments=moments)
     operands = [*operands_in(problem.epilogue, named), recipe.scale, recipe.shift]
     w = named["w"].astype(problem.dtype)

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +95,19 @@ def test_values(gpu_lowering, name):
 def test_the_normalised_value_is_never_computed(cpu_custom_calls):
     programs = (jax.jit(fn).lower(X, W).compile().as_text() for fn in (block, fast("block")))
     assert [" exponential(" in text for text in programs] == [True, False]
+
+
+def test_a_large_batch_runs_in_halves_that_share_their_scratch_memory(gpu_lowering):
+    def workspaces():
+        text = cuda_text(fast("block"), X, W)
+        return [p["workspace"] for p in map(json.loads, problems_in(text)) if "prologue" in p]
+
+    whole = workspaces()
+    with mock.patch("jax_cudnn_conv._primitives.fed._HALVED_BYTES", X.nbytes):
+        assert all(half + X.nbytes // 2 <= one + 256 for half, one in zip(workspaces(), whole))
+        found = compiled(fast("block"))(X, W).astype("float32")
+    assert whole
+    assert_trees_close(found, compiled(block)(X.astype("float32"), W), "bfloat16")
 
 
 def test_a_gradient_has_the_plain_layers():
