@@ -117,7 +117,8 @@ def convolve_bordered(
     for ends in _all_ends(problem):
         borders = convolve(ends.shortened(problem), *shorten(ends))
         results = [ends.put("y", result, border) for result, border in zip(results, borders)]
-    return list(results)
+    # Or XLA would put the last border in again for each reader, and copy the array for that.
+    return lax.optimization_barrier(list(results))
 
 
 def with_borders(problem: Problem, gradient: Array, shorten: Shorten, convolve: Convolve) -> Array:
