@@ -14,6 +14,7 @@ from .._model.dtypes import sum_dtype
 from .._model.steps import MAX_STEPS, Derivative, Step, operand_name
 from . import views
 from .activations import activation_after
+from .crops import take_crop
 from .dataflow import REACH, Dataflow
 from .equations import AFFINE_KINDS, CAST, dtype_of, is_placed_alike, is_view, shape_of
 from .layer import FoundStep, Layer
@@ -34,7 +35,9 @@ class _Link(NamedTuple):
 
 
 def take_epilogue(flow: Dataflow, layer: Layer) -> None:
-    links = _chain(flow, layer)
+    links, view = _chain(flow, layer)
+    while view is not None and _take_until_crop(flow, layer, links, view):
+        links, view = _chain(flow, layer)
     while links and not _is_worth_taking(flow, layer, links):
         layer.declined = links.pop().step or layer.declined
     for link in links:
@@ -45,7 +48,21 @@ def take_epilogue(flow: Dataflow, layer: Layer) -> None:
     layer.after = [*layer.after, *(link.step for link in links if link.step)]
 
 
-def _chain(flow: Dataflow, layer: Layer) -> list[_Link]:
+def _take_until_crop(flow: Dataflow, layer: Layer, links: Sequence[_Link], view: View) -> bool:
+    value = links[-1].result if links else layer.result
+    steps, position = [link.step for link in links if link.step], flow.only_reader(value)
+    if position is None or dtype_of(value) != dtype_of(layer.result):
+        return False
+    uniform = all(_is_small(layer, step.operand) for step in steps)
+    if not (uniform and take_crop(layer, flow.eqns[position], view)):
+        return False
+    layer.after = [*layer.after, *steps]
+    layer.positions += [*(at for link in links for at in link.positions), position]
+    return True
+
+
+def _chain(flow: Dataflow, layer: Layer) -> tuple[list[_Link], View | None]:
+    """With the view of its last value."""
     links: list[_Link] = []
     value = layer.result
     view: View | None = layer.result_view or views.whole(layer.shape)
@@ -55,8 +72,6 @@ def _chain(flow: Dataflow, layer: Layer) -> list[_Link]:
         link = _activation(flow, layer, value, view)
         if not link and position is not None:
             eqn = flow.eqns[position]
-            if is_view(eqn):
-                view = view and views.forward(view, eqn)
             if is_view(eqn) or eqn.primitive.name == CAST:
                 link = _Link(eqn.outvars[0], [position])
             else:
@@ -72,7 +87,9 @@ def _chain(flow: Dataflow, layer: Layer) -> list[_Link]:
             break
         links.append(link)
         value = link.result
-    return links
+        if is_view(eqn := flow.eqns[link.positions[-1]]):
+            view = view and views.forward(view, eqn)
+    return links, view
 
 
 def _activation(flow: Dataflow, layer: Layer, value: Var, view: View | None) -> _Link | None:

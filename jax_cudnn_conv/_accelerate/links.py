@@ -93,8 +93,7 @@ class Links:
         if not (plain and self._flow.is_like_anchor(layer.anchor)):
             return
         batch, channels, *spatial = layer.params["dimension_numbers"].lhs_spec
-        order = (batch, *spatial, channels)
-        own = tuple(tuple(p._replace(axis=order.index(p.axis)) for p in ps) for ps in source.view)
+        own = views.reordered(source.view, (batch, *spatial, channels))
         alone = self._flow.readers[value] <= positions
         if alone and own == view and all(value is not other for other in layer.inputs[1:]):
             layer.making = making
@@ -135,12 +134,11 @@ def _is_weight_gradient(eqn: JaxprEqn) -> bool:
 
 def _frame_of(layer: Layer) -> Frame | None:
     batch, features, *spatial = layer.params["dimension_numbers"].out_spec
-    frame = Frame.of_axes(layer.shape, (batch, *spatial, features))
+    order = (batch, *spatial, features)
+    view: View | None = views.reordered(layer.result_view or views.whole(layer.shape), order)
     for eqn in layer.views:
-        if (view := views.forward(frame.view, eqn)) is None:
-            return None
-        frame = frame._replace(view=view)
-    return frame
+        view = view and views.forward(view, eqn)
+    return None if view is None else Frame(tuple(layer.shape[axis] for axis in order), view)
 
 
 def _has_window(layer: Layer) -> bool:

@@ -41,6 +41,11 @@ def stored_order(view: View, spec: Shape) -> list[int]:
     return [channel_last.index(axis) for axis, _ in groupby(part.axis for part in chain(*view))]
 
 
+def reordered(view: View, order: Shape) -> View:
+    """With the convolution's axes numbered by their places in `order`."""
+    return tuple(tuple(p._replace(axis=order.index(p.axis)) for p in parts) for parts in view)
+
+
 def of_operand(view: View | None, shape: Shape) -> View | None:
     """Of an elementwise equation's operand, from that of its result."""
     if prod(shape) == 1:

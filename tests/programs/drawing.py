@@ -154,6 +154,11 @@ def convolution(draw, h, scope):
         y = layer(x * lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + 1))
         return y + layer(x) if draw.chance(0.5) else y
 
+    def cropped():
+        y = draw.one_of(lambda y: y, jnp.tanh, lambda y: y + w[0, 0, 0])(conv(h, w, [(2, 2)] * 2))
+        rows, columns = (draw.one_of(slice(4), slice(1, 5), slice(2, 6)) for _ in range(2))
+        return draw.one_of(y, y.swapaxes(1, 2))[:, rows, columns]
+
     def halved():
         window = draw.one_of(2, 3)
         pool = lax.reduce_window(h, -jnp.inf, lax.max, (1, window, window, 1), (1, 2, 2, 1), "SAME")
@@ -175,6 +180,7 @@ def convolution(draw, h, scope):
         padded,
         bordered,
         joined,
+        cropped,
     )()
 
 
