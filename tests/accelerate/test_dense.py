@@ -27,9 +27,14 @@ def in_flax(y, m, b):
     return gelu(nn.Dense(4).apply({"params": {"kernel": m, "bias": b}}, y), approximate=False)
 
 
+def after_a_layer_norm(y, m, b):
+    """Over four channels, only a centred variance is exact enough to compare."""
+    return gelu(normalised(y, -1, centred=True) @ m + b) @ m
+
+
 AFTER = {
     "flax": (in_flax, ", bias gelu_exact"),
-    "after_a_layer_norm": (lambda y, m, b: gelu(normalised(y, -1) @ m + b) @ m, ", bias gelu"),
+    "after_a_layer_norm": (after_a_layer_norm, ", bias gelu"),
     "transposed_weights": (lambda y, m, b: y + gelu(jnp.inner(y, m)) * b, ", gelu scale residual"),
     "for_each_pixel": (for_each_pixel, ", bias gelu"),
     "no_activation": (lambda y, m, b: y @ m + b, ""),
