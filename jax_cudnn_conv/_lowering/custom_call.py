@@ -92,8 +92,18 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, problem: str, types: A
     # A new target would be missing from the lists that users have written for their exports.
     target = TARGETS["bias_grad" if fields["op"] in NORM_OPS else fields["op"]]
     lower = jax.ffi.ffi_lowering(target, extra_attributes=attributes)
-    results = lower(ctx, *map(_whole_buffer, operands), problem=problem)[:-1]
-    return list(map(_whole_buffer, results))
+    roles = [role for role, _ in fields["inputs"]]
+    buffers = [
+        value if "y" in roles and _is_kept(role, aval) else _whole_buffer(value)
+        for role, aval, value in zip(roles, ctx.avals_in, operands)
+    ]
+    return list(map(_whole_buffer, lower(ctx, *buffers, problem=problem)[:-1]))
+
+
+def _is_kept(role: str, aval: Any) -> bool:
+    """Whether a call for gradients may read it in place, from the values that a scan has stacked.
+    Any slice of pixels that fill whole vectors is aligned."""
+    return role in ("x", "saved") and aval.shape[-1] * aval.dtype.itemsize % _ALIGNMENT == 0
 
 
 def _whole_buffer(value: Any) -> Any:

@@ -145,16 +145,25 @@ def test_lowering_is_the_same_in_every_process_and_loads_no_cudnn():
     assert out == cuda_text(DENSE.step, *DENSE.inputs())
 
 
-def test_xla_cannot_pass_a_buffer_in_place_inside_a_larger_one():
-    text = cuda_text(gradient(DEPTHWISE), *DEPTHWISE.inputs()[:3])
-    for function in text.split("func.func")[1:]:
-        behind = dict(re.findall(r"(%\w+) = stablehlo.optimization_barrier (%[\w#]+)", function))
-        calls = re.findall(r"(%\w+):(\d) = stablehlo.custom_call @jax_cudnn\w+\((.*?)\)", function)
-        assert len(calls) == function.count("custom_call @jax_cudnn")
-        for name, count, operands in calls:
-            assert set(operands.split(", ")) <= set(behind)
-            assert {f"{name}#{i}" for i in range(int(count) - 1)} <= set(behind.values())
-    assert "custom_call @jax_cudnn" in text
+def buffers_without_barriers(case):
+    """As (operation, role). XLA may pass those in place, inside a larger array."""
+    found = set()
+    for function in cuda_text(gradient(case), *case.inputs()[:3]).split("func.func"):
+        barriers = dict(re.findall(r"(%\w+) = stablehlo.optimization_barrier (%[\w#]+)", function))
+        calls = re.findall(r"(%\w+):\d = stablehlo.custom_call @jax_cudnn\w+\((.*?)\)", function)
+        for (name, operands), text in zip(calls, problems_in(function), strict=True):
+            p = json.loads(text)
+            values = [*operands.split(", "), *(f"{name}#{i}" for i in range(len(p["outputs"])))]
+            held = barriers.keys(), barriers.values()
+            for i, ((role, _), value) in enumerate(zip(p["inputs"] + p["outputs"], values)):
+                if value not in held[i >= len(p["inputs"])]:
+                    found.add((p["op"], role))
+    return found
+
+
+def test_only_kept_activations_of_whole_vectors_are_passed_in_place():
+    assert buffers_without_barriers(DEPTHWISE) == {("backward", "x"), ("backward", "saved")}
+    assert not buffers_without_barriers(Case((4, 16, 16, 3), (3, 3), 3, groups=3))
 
 
 @pytest.mark.gpu
