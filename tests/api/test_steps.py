@@ -89,7 +89,8 @@ def large_ops(text):
     """What XLA is left to do to tensors of the result's size, apart from reshaping them."""
     lines = [line for line in text.splitlines() if "6x8x24x" in line.rpartition(" : ")[2]]
     found = {word for line in lines for word in line.split() if word.startswith("stablehlo.")}
-    return found - {f"stablehlo.{op}" for op in ("reshape", "custom_call", "broadcast_in_dim")}
+    free = "reshape", "custom_call", "broadcast_in_dim", "optimization_barrier"
+    return found - {f"stablehlo.{op}" for op in free}
 
 
 @pytest.mark.parametrize("steps", ["residual_before", "by_sample", "snake", "float32_parameters"])
