@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 from .._model.geometry import Shape
 from .._model.kinds import ACTIVATIONS, can_fuse
 from .dataflow import REACH, Dataflow
-from .equations import CAST, allowing, contents_of, dtype_of, is_elementwise, shape_of
+from .equations import AFFINE_KINDS, CAST, allowing, contents_of, dtype_of, is_elementwise, shape_of
 from .formulas import Algebra, Formula
 from .layer import FoundStep
 from .sources import Source, operand_source
@@ -31,6 +31,8 @@ def activation_after(
     flow: Dataflow, value: Var, view: View | None, shape: Shape
 ) -> Activation | None:
     """The longest that takes all of the value's readers. `view` leads from `shape` to the value."""
+    if _goes_to_a_step(flow, value):
+        return None
     waiting = set(flow.readers[value])
     taken: list[int] = []
     ends = []
@@ -42,6 +44,16 @@ def activation_after(
         waiting |= flow.readers[flow.eqns[position].outvars[0]]
     found = (_Region(flow, value, taken[:end], view, shape).activation() for end in ends[::-1])
     return next(filter(None, found), None)
+
+
+def _goes_to_a_step(flow: Dataflow, value: Var) -> bool:
+    """Whether it only meets an array in an add or a scale. No activation starts so, and a run of
+    those would be searched once from each of them."""
+    position = flow.only_reader(value)
+    if position is None or flow.eqns[position].primitive.name not in AFFINE_KINDS:
+        return False
+    others = (atom for atom in flow.eqns[position].invars if atom is not value)
+    return any(flow.constant(atom) is None for atom in others)
 
 
 def activation_before(flow: Dataflow, result: Var) -> Activation | None:
@@ -130,6 +142,8 @@ class _Region:
                 for atom in eqn.invars
             ]
             known[eqn.outvars[0]] = self.algebra.of_equation(eqn, operands)
+            if not known[eqn.outvars[0]]:
+                return None
         return known[self.result]
 
     def _side(
