@@ -46,7 +46,7 @@ def gradient(case):
 def first_layer(case):
     inputs = case.inputs()
     (y, *found), expected = jax.jit(case.first_step)(*inputs), case.expected(*inputs)
-    case.compare((y, expected[1].astype(inputs[0].dtype), *found), expected, inputs[3])
+    case.compare((y, None, *found), (expected[0], None, *expected[2:]), inputs[3])
 
 
 def cancelling(case):

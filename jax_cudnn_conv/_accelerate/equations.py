@@ -59,7 +59,7 @@ def is_placed_alike(a: Any, b: Any) -> bool:
 def is_broadcast(eqn: JaxprEqn) -> bool:
     """One that permutes axes does not count: JAX's own derivative of it does not permute them."""
     if eqn.primitive.name != "broadcast_in_dim":
-        return False
+        return eqn.primitive.name == "tile"
     axes = list(eqn.params["broadcast_dimensions"])
     return axes == sorted(axes)
 
@@ -202,7 +202,7 @@ def contents_of(eqn: JaxprEqn) -> Contents:
         size=1,
         convolves=eqn.primitive is conv_general_dilated_p,
         light=name in _ELEMENTWISE
-        or name in ("jit", "custom_jvp_call", "broadcast_in_dim", "pad")
+        or name in ("jit", "custom_jvp_call", "broadcast_in_dim", "tile", "pad")
         or is_view(eqn),
         rule_sources=frozenset([rule_source(eqn)] if name in WITH_RULES else sources),
     )

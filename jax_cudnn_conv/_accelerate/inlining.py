@@ -113,4 +113,4 @@ def close_jits(
 
 def _only_prepares(eqn: JaxprEqn) -> bool:
     """Arithmetic stays even if it is unused, because checkify looks at it."""
-    return is_view(eqn) or eqn.primitive.name in (CAST, "broadcast_in_dim", "rev")
+    return is_view(eqn) or eqn.primitive.name in (CAST, "broadcast_in_dim", "tile", "rev")

@@ -91,7 +91,7 @@ class Algebra:
             axes = eqn.params["axes"]
             kept = tuple(parts for i, parts in enumerate(given[0]) if i not in axes)
             return kept if sum((given[0][i] for i in axes), ()) == channels else None
-        if is_broadcast(eqn):
+        if eqn.primitive.name == "broadcast_in_dim":
             moved = dict(zip(eqn.params["broadcast_dimensions"], given[0]))
             given = [tuple(moved.get(axis, ()) for axis in range(len(shape)))]
         if any(len(view) != len(shape) for view in given):

@@ -42,9 +42,10 @@ from .norms import replace_norms
 from .notes import noted
 from .objects import with_params, with_routed_methods
 from .pools import replace_pools
-from .prologue import take_concatenation, take_input_activation, take_padding, take_upsampling
+from .prologue import take_concatenation, take_input_activation, take_padding
 from .rules import Rules, bind_with_rules
 from .templates import known_rule_sources
+from .upsampling import take_upsampling
 from .weights import take_weights
 
 

@@ -63,6 +63,8 @@ def backward(view: View, eqn: JaxprEqn) -> View | None:
     shape = shape_of(eqn.invars[0])
     if eqn.primitive.name == "broadcast_in_dim":
         return of_operand(tuple(view[axis] for axis in eqn.params["broadcast_dimensions"]), shape)
+    if eqn.primitive.name == "tile":
+        return before_tiling(view, dict(enumerate(eqn.params["reps"])))
     order = _order(eqn)
     permuted = _reshaped(view, tuple(shape[axis] for axis in order))
     return None if permuted is None else tuple(permuted[i] for i in np.argsort(order))
@@ -70,12 +72,22 @@ def backward(view: View, eqn: JaxprEqn) -> View | None:
 
 def before_repeats(view: View, repeats: Mapping[int, int]) -> View | None:
     """Of an array whose elements were each repeated along these axes."""
+    return _without_copies(view, repeats, minor=True)
+
+
+def before_tiling(view: View, repeats: Mapping[int, int]) -> View | None:
+    """Of an array that was repeated whole along these axes."""
+    return _without_copies(view, repeats, minor=False)
+
+
+def _without_copies(view: View, repeats: Mapping[int, int], *, minor: bool) -> View | None:
     earlier = list(view)
     for axis, count in repeats.items():
-        split = _reshaped([view[axis]], (prod(part.size for part in view[axis]) // count, count))
+        size = prod(part.size for part in view[axis]) // count
+        split = _reshaped([view[axis]], (size, count) if minor else (count, size))
         if split is None:
             return None
-        earlier[axis] = split[0]
+        earlier[axis] = split[not minor]
     return tuple(earlier)
 
 

@@ -61,6 +61,10 @@ def on_rows(y, a, b):
     return (rows - rows.mean(1)[:, None]) / jnp.sqrt(rows.var(1) + 1e-5)[:, None] * (1 + a)
 
 
+def tiled(y, a, b):
+    return y * jnp.tile(lax.rsqrt((y * y).mean(-1, keepdims=True) + 1e-5), 8) * jnp.tile(a, (5, 1))
+
+
 def unit_length(y, a, b, least=1e-12):
     length = jnp.linalg.norm(y, axis=-1, keepdims=True)
     return jax.nn.silu(y / jnp.maximum(length, least) * 8**0.5 * a)
@@ -82,6 +86,7 @@ SPELLINGS = {
     "standardize": (lambda y, a, b: jax.nn.gelu(jax.nn.standardize(y)), "layer gelu"),
     "factored": (factored, "layer scale add"),
     "on_rows": (on_rows, "layer scale"),
+    "tiled": (tiled, "rms scale"),
     "unit_length": (unit_length, "rms scale silu"),
     "often_clamped": (partial(unit_length, least=3.0), "rms scale silu"),
     "twice": (lambda y, a, b: layer_norm(layer_norm(y, a, b), b, a), "layer scale add, " * 2),

@@ -169,6 +169,7 @@ def convolution(draw, h, scope):
         lambda: conv(h, w),
         lambda: conv(jax.image.resize(halved(), CUBE, "nearest"), w),
         lambda: conv(halved().repeat(2, 1).repeat(2, 2), w),
+        lambda: conv(jnp.tile(halved(), draw.one_of((2, 2), (2, 1, 2))).reshape(CUBE), w),
         lambda: conv(h, w, preferred_element_type=draw.one_of(None, jnp.float32)),
         lambda: conv(h, w, layout="NCHW"),
         lambda: conv(h, 2 * w[:, :, :1], feature_group_count=4),
@@ -212,6 +213,7 @@ def parameter(draw, h, scope):
         lambda: numbers.reshape(shape),
         lambda: numbers.reshape(shape[::-1]).T,
         lambda: jnp.broadcast_to(numbers.reshape(shape), h.shape),
+        lambda: jnp.tile(numbers.reshape(shape), np.floor_divide(h.shape, shape).tolist()),
     )()
 
 

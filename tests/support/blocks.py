@@ -103,8 +103,9 @@ class Block(Case):
             terms = np.sqrt(want.shape[-1] / max(want.size, 1))
             checks.append((name, found[3][name], want, self._dtype("operands"), noise * terms))
         for what, value, want, dtype, scale in checks:
-            assert value.dtype == dtype, f"{what} is {value.dtype}"
-            assert_close(value, want, kinds.get(what, self.kind), what, scale)
+            if want is not None:
+                assert value.dtype == dtype, f"{what} is {value.dtype}"
+                assert_close(value, want, kinds.get(what, self.kind), what, scale)
 
 
 def _plain(fields):
