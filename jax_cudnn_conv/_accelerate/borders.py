@@ -11,10 +11,11 @@ from jax.extend.core import JaxprEqn, Var
 from .._model.geometry import COPYING_MODES, ZEROS
 from . import views
 from .dataflow import REACH, Dataflow
-from .equations import has_static_shape, is_broadcast, shape_of
+from .equations import has_static_shape, is_broadcast, is_view, shape_of
 from .indexing import Pad
 
-_COPYING = ("slice", "rev", "concatenate", "broadcast_in_dim", "reshape")
+_RESHAPING = ("broadcast_in_dim", "reshape", "squeeze")
+_COPYING = ("slice", "rev", "concatenate", "tile", *_RESHAPING)
 _MAX_EQUATIONS = 2 * REACH  # `jnp.pad` takes seven for each axis of an edge pad.
 
 Origins = list[np.ndarray]  # For each axis of a value, the source's index at each position.
@@ -69,11 +70,13 @@ def _moved(flow: Dataflow, eqn: JaxprEqn, known: dict[Any, Origins | None]) -> O
     if name == "concatenate":
         parts = [known.get(atom) for atom in eqn.invars if prod(shape_of(atom))]
         return _joined(parts, params["dimension"])
-    if name in ("broadcast_in_dim", "reshape"):
+    if name in _RESHAPING:
         origins = known.get(_before_broadcast(flow, eqn))
         return origins and list(map(np.broadcast_to, origins, shape_of(eqn.outvars[0])))
     if not (origins := known.get(eqn.invars[0])):
         return None
+    if name == "tile":
+        return list(map(np.tile, origins, params["reps"]))
     if name == "rev":
         return [at[::-1] if i in params["dimensions"] else at for i, at in enumerate(origins)]
     steps = params["strides"] or [1] * len(origins)
@@ -98,7 +101,7 @@ def _before_broadcast(flow: Dataflow, eqn: JaxprEqn) -> Any:
     shape = shape_of(eqn.outvars[0])
     view: views.View | None = views.whole(shape)
     for one in (eqn, flow.made_by(eqn.invars[0])):
-        if not (one and view and (one.primitive.name == "reshape" or is_broadcast(one))):
+        if not (one and view and (is_view(one) or is_broadcast(one))):
             break
         if not prod(shape_of(one.outvars[0])):
             break

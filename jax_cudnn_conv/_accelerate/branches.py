@@ -18,6 +18,7 @@ from .frames import Frame
 from .layer import FoundStep
 from .norm_passes import Sum, Sums
 from .sources import Source, is_widening, operand_source
+from .totals import SUMS, total_from
 from .views import View
 
 _MAX_VALUES = 2 * REACH
@@ -43,6 +44,7 @@ class Branches:
         self.flow, self.root, self.frame, self.ends = flow, root, frame, ends
         self.values = {root: Branch(frame.view)}
         self.sums: dict[int, Var] = {}  # By position: what each sum over all of space reads.
+        self._totals: dict[int, Sum] = {}
         self.taken: set[int] = set()
         self._waiting: list[int] = []
         self._follow(root)
@@ -86,12 +88,7 @@ class Branches:
                 groups.append((steps, group := []))
             group.append(position)
         for steps, positions in groups:
-            yield steps, positions, Sums(tuple(map(self._sum, positions)))
-
-    def _sum(self, position: int) -> Sum:
-        eqn, branch = self.flow.eqns[position], self.values[self.sums[position]]
-        axes = tuple(eqn.params["axes"])
-        return Sum(branch.view, axes, dtype_of(eqn.outvars[0]), bool(branch.steps))
+            yield steps, positions, Sums(tuple(self._totals[at] for at in positions))
 
     def _follow(self, value: Var) -> None:
         if value in self.ends:
@@ -131,11 +128,12 @@ class Branches:
         if any(value in self.ends for value in own):
             return
         name, branch = eqn.primitive.name, self.values[own[0]]
-        if name == "reduce_sum":
-            kept = (parts for i, parts in enumerate(branch.view) if i not in eqn.params["axes"])
-            if not any(self.frame.is_spatial(part) for parts in kept for part in parts):
-                self.sums[position] = own[0]
-                self.taken.add(position)
+        if name in SUMS:
+            frame = self.frame._replace(view=branch.view)
+            if found := total_from(self.flow, position, frame, bool(branch.steps)):
+                total, positions = found
+                self.sums[positions[-1]], self._totals[positions[-1]] = own[0], total
+                self.taken.update(positions)
         elif is_view(eqn):
             self._add(eqn.outvars[0], (own[0],), [position], views.forward(branch.view, eqn))
         elif name == CAST:

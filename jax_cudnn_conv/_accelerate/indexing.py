@@ -1,4 +1,4 @@
-"""Reads a gather as repeats, and a scatter into zeros as a pad, by working out their indices."""
+"""Reads a gather as repeats, and a scatter into zeros or a concatenation with them as a pad."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -119,6 +119,8 @@ def _zeros_around(flow: Dataflow, eqn: JaxprEqn) -> tuple[Any, Sequence[Any]] | 
     if eqn.primitive.name == "pad":
         zero = flow.constant(eqn.invars[1]) == 0
         return (eqn.invars[0], eqn.params["padding_config"]) if zero else None
+    if eqn.primitive.name == "concatenate":
+        return _between_zeros(flow, eqn)
     if eqn.primitive.name != "scatter" or flow.constant(eqn.invars[0]) != 0:
         return None
     numbers, (zeros, indices, values) = eqn.params["dimension_numbers"], eqn.invars
@@ -136,3 +138,14 @@ def _zeros_around(flow: Dataflow, eqn: JaxprEqn) -> tuple[Any, Sequence[Any]] | 
             return None
         config[axis] = (int(at[0]), large[axis] - 1 - int(at[-1]), min(steps) - 1)
     return (values, config) if lists else None
+
+
+def _between_zeros(flow: Dataflow, eqn: JaxprEqn) -> tuple[Any, Sequence[Any]] | None:
+    others = [i for i, atom in enumerate(eqn.invars) if flow.constant(atom) != 0]
+    if len(others) != 1 or not has_static_shape(eqn.outvars[0]):
+        return None
+    (at,), axis = others, eqn.params["dimension"]
+    sizes = [shape_of(atom)[axis] for atom in eqn.invars]
+    config = [(0, 0, 0)] * len(shape_of(eqn.outvars[0]))
+    config[axis] = (sum(sizes[:at]), sum(sizes[at + 1 :]), 0)
+    return eqn.invars[at], config

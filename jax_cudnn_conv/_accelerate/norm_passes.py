@@ -54,8 +54,10 @@ class Written:
 
 
 class Sum(NamedTuple):
-    view: views.View
+    view: views.View  # Of the value whose `axes` are summed last.
     axes: Shape
+    factor: float  # By which earlier sums were scaled.
+    shape: Shape
     dtype: jnp.dtype
     after_steps: bool  # In a pass that has none, it is of the squares.
 
@@ -88,7 +90,8 @@ class Sums:
 
         def finish(one: Sum) -> Array:
             view = tuple(tuple(part for part in parts if part.axis in left) for parts in one.view)
-            return views.restore(found[one.after_steps], view).sum(one.axes).astype(one.dtype)
+            total = views.restore(found[one.after_steps], view).sum(one.axes).reshape(one.shape)
+            return (total if one.factor == 1 else total * one.factor).astype(one.dtype)
 
         return list(map(finish, self.sums))
 

@@ -24,6 +24,7 @@ from .layer import FoundStep, Making
 from .links import Links
 from .norm_passes import Given, Job, Sums, Written, add_residual, run_pass, widened
 from .sources import Source, is_widening
+from .totals import SUMS
 
 # With fewer positions in a sample, its sums take more memory than its values.
 _MIN_POSITIONS = 16
@@ -31,7 +32,7 @@ _MIN_POSITIONS = 16
 
 def replace_norms(flow: Dataflow, frames: Frames, links: Links) -> Changes:
     changes: Changes = {}
-    if not any(eqn.primitive.name == "reduce_sum" for eqn in flow.eqns):
+    if not any(eqn.primitive.name in SUMS for eqn in flow.eqns):
         return changes
     for root, frame in frames.items():
         readers = flow.readers[root] - flow.claimed

@@ -21,16 +21,13 @@ _POOLS = {"reduce_window_max": max_pool, "reduce_window_sum": sum_pool}
 
 
 def replace_pools(flow: Dataflow, frames: Frames) -> Changes:
-    return {
-        position: [
-            defer(
-                eqn,
-                partial(_run, partial(_POOLS[eqn.primitive.name], windows), eqn.outvars[0].aval),
-            )
-        ]
-        for position, eqn in enumerate(flow.eqns)
-        if eqn.primitive.name in _POOLS and eqn.outvars[0] in frames and (windows := _windows(eqn))
-    }
+    changes: Changes = {}
+    for position, eqn in enumerate(flow.eqns):
+        pool = _POOLS.get(eqn.primitive.name) if position not in flow.claimed else None
+        if pool and eqn.outvars[0] in frames and (windows := _windows(eqn)):
+            run = partial(_run, partial(pool, windows), eqn.outvars[0].aval)
+            changes[position] = [defer(eqn, run)]
+    return changes
 
 
 def _windows(eqn: JaxprEqn) -> Windows | None:

@@ -30,6 +30,10 @@ def by_hand(x, *parts):
     return jnp.concatenate([x[:, :, part] for part in parts], 2)
 
 
+def rows(*parts):
+    return jnp.concatenate(parts, 1)
+
+
 def doubled(x):
     return x.repeat(2, 1).repeat(2, 2)
 
@@ -50,6 +54,9 @@ BEFORE = {
     "globe": (lambda x: pad(pad(x, "wrap", NONE), ZEROS, columns=NONE), ZEROS, "wrap"),
     "globe_zeros_first": (lambda x: pad(pad(x, ZEROS, columns=NONE), "wrap", NONE), ZEROS, "wrap"),
     "by_hand": (lambda x: by_hand(x, slice(5, 6), ALL, slice(1)), ZEROS, "wrap"),
+    "tiled_edge": (lambda x: rows(jnp.tile(x[:, :1], (2, 1, 1)), x), "edge", ZEROS),
+    "indexed_edge": (lambda x: rows(x, x[:, -1][:, None]), "edge", ZEROS),
+    "tiled_pair": (lambda x: rows(jnp.tile(x[:, :2], (2, 1, 1)), x), ZEROS, ZEROS),
     "after_a_norm": (lambda x: pad(normalised(x, (1, 2)), "reflect"), "reflect", "reflect"),
     "of_a_slice": (lambda x: pad(x[:, 1:], "wrap"), "wrap", "wrap"),
     "then_zeros": (lambda x: pad(pad(x, "wrap"), ZEROS), ZEROS, ZEROS),
@@ -69,6 +76,17 @@ def test_spellings(name):
         return jnp.tanh(conv(before(x), w))
 
     assert described(fn, X, W) == ("fprop", *modes)
+    assert_same(fn, X, W)
+
+
+@pytest.mark.parametrize(("fill", "height"), [(0, 6), (1, 9)])
+def test_concatenated_zeros(fill, height):
+    def fn(x, w):
+        ends = jnp.full((2, 2, 6, 6), fill, x.dtype), jnp.zeros_like(x[:, :1])
+        return conv(rows(ends[0], elu(x), ends[1]), w)
+
+    (problem,) = problems_of(fn, X, W)
+    assert problem.geometry.axes[0].x == height
     assert_same(fn, X, W)
 
 

@@ -60,7 +60,37 @@ def two_norms(y, a, b):
     return normalised(silu(normalised(y, ALL) * a), SPACE, centred=True) * b
 
 
+def gated_by(pool):
+    def gated(y, a, b):
+        y = silu(normalised(y, ALL) * a)
+        return y * sigmoid(pool(y) * b)
+
+    return gated
+
+
+def adaptive_pool(y):
+    return jax.vmap(eqx.nn.AdaptiveAvgPool2d(1))(y.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
+
+
+def rows_first(y):
+    return y.mean(1, keepdims=True).sum(2, keepdims=True)
+
+
+GATED, UNGATED = f"{FAST}, sum(add scale silu), add scale silu scale", f"{FAST}, add scale silu"
 BY_HAND = {
+    "whole_window": (gated_by(lambda y: nn.avg_pool(y, (4, 4))), GATED),
+    "adaptive_pool": (gated_by(adaptive_pool), GATED),
+    "axis_by_axis": (gated_by(rows_first), GATED),
+    "window_then_axis": (gated_by(lambda y: nn.avg_pool(y, (1, 4)).mean((0, 1))), GATED),
+    "batch_first": (gated_by(lambda y: y.mean((0, 1)).mean(0)), UNGATED),
+    "bent_between": (gated_by(lambda y: jnp.sin(y.mean(1)).mean((0, 1))), UNGATED),
+    "inverted_between": (gated_by(lambda y: (1 / (9 + y.mean(1))).mean((0, 1))), UNGATED),
+    "padded_window": (gated_by(lambda y: nn.avg_pool(y, (4, 4), (9, 9), [(1, 0)] * 2)), UNGATED),
+    "part_of_a_window": (gated_by(lambda y: nn.avg_pool(y, (3, 4), (4, 4))), UNGATED),
+    "variance_by_axes": (
+        lambda y, a, b: (y - rows_first(y) / 4) * lax.rsqrt(rows_first(y * y) + 1),
+        f"{FAST}, add scale",
+    ),
     "divided": (
         lambda y, a, b: (y - y.mean(ALL)) / jnp.sqrt(y.var(ALL) + 1e-5) * a + b,
         f"{CENTRED}, add scale add",

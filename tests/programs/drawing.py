@@ -101,6 +101,8 @@ def norm(draw, h, scope):
     axes = draw.one_of(*usual * 2, None, -1, -1, -1, 1, (0, 1))
     axes = sorted({axis % h.ndim for axis in axes}) if isinstance(axes, tuple) else axes
     mean = partial(jnp.mean, axis=axes, keepdims=True)
+    if isinstance(axes, list) and draw.chance(0.25):
+        mean = partial(_mean_by_axes, draw.rng.permutation(axes).tolist())
     centred = h - mean(h)
     spread = draw.one_of(
         lambda: mean(h * h),
@@ -113,6 +115,12 @@ def norm(draw, h, scope):
     top = draw.one_of(centred, centred, h)
     result = draw.one_of(top * lax.rsqrt(spread + 1), top / jnp.sqrt(spread + 1))
     return result + centred if draw.chance(0.1) else result
+
+
+def _mean_by_axes(axes, h):
+    for axis in axes:
+        h = h.mean(axis, keepdims=True)
+    return h
 
 
 def affine(draw, h, scope):
