@@ -47,10 +47,13 @@ def reordered(view: View, order: Shape) -> View:
 
 
 def of_operand(view: View | None, shape: Shape) -> View | None:
-    """Of an elementwise equation's operand, from that of its result."""
+    """Of an equation's operand, from that of its result, if it broadcasts to that."""
     if prod(shape) == 1:
         return ((),) * len(shape)
-    return None if view is None else tuple(p * (size > 1) for p, size in zip(view, shape))
+    if view is None or len(view) != len(shape):
+        return None
+    own = tuple(parts * (size > 1) for parts, size in zip(view, shape))
+    return own if tuple(prod(part.size for part in parts) for parts in own) == shape else None
 
 
 def forward(view: View, eqn: JaxprEqn) -> View | None:

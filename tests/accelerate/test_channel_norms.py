@@ -65,6 +65,14 @@ def tiled(y, a, b):
     return y * jnp.tile(lax.rsqrt((y * y).mean(-1, keepdims=True) + 1e-5), 8) * jnp.tile(a, (5, 1))
 
 
+@jax.custom_jvp
+def shifted(y, other):
+    return y + other.sum()
+
+
+shifted.defjvp(lambda primals, dots: (shifted(*primals), shifted(*dots)))
+
+
 def unit_length(y, a, b, least=1e-12):
     length = jnp.linalg.norm(y, axis=-1, keepdims=True)
     return jax.nn.silu(y / jnp.maximum(length, least) * 8**0.5 * a)
@@ -98,6 +106,10 @@ SPELLINGS = {
     "over_a_row": (lambda y, a, b: normalised(jnp.tile(y, (1, 3, 1, 1))[:, :8], 1), ""),
     "in_groups": (lambda y, a, b: normalised(y.reshape(2, 3, 5, 2, 4), -1), ""),
     "weighted": (lambda y, a, b: y * lax.rsqrt((y * y * a).mean(-1, keepdims=True)), ""),
+    "into_a_rule": (
+        lambda y, a, b: shifted(y - y.mean(-1, keepdims=True), jnp.stack([a, b]).reshape(16, 1)),
+        "",
+    ),
     "statistics_read": (
         lambda y, a, b: (y * (r := lax.rsqrt((y * y).mean(-1, keepdims=True))), r),
         "",
