@@ -136,7 +136,7 @@ class Branches:
                 self.taken.update(positions)
         elif is_view(eqn):
             self._add(eqn.outvars[0], (own[0],), [position], views.forward(branch.view, eqn))
-        elif name == CAST:
+        elif name in (CAST, "copy"):
             self._add(eqn.outvars[0], (own[0],), [position], branch.view)
         elif step := self._square(eqn, own) or self._affine(eqn, own):
             self._add(eqn.outvars[0], tuple(own), [position], branch.view, step)

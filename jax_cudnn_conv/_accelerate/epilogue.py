@@ -25,7 +25,7 @@ _FLOAT32 = jnp.finfo(jnp.float32)
 
 
 class _Link(NamedTuple):
-    """A step, a cast or a view."""
+    """A step, a cast, a copy or a view."""
 
     result: Var
     positions: Sequence[int]
@@ -72,7 +72,7 @@ def _chain(flow: Dataflow, layer: Layer) -> tuple[list[_Link], View | None]:
         link = _activation(flow, layer, value, view)
         if not link and position is not None:
             eqn = flow.eqns[position]
-            if is_view(eqn) or eqn.primitive.name == CAST:
+            if is_view(eqn) or eqn.primitive.name in (CAST, "copy"):
                 link = _Link(eqn.outvars[0], [position])
             else:
                 link = _affine(flow, layer, position, value, view)

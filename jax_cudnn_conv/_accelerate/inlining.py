@@ -5,9 +5,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core.primitives import copy_p
 
-from .equations import CAST, contents, defer, is_view, opened
+from .equations import CAST, contents, defer, dtype_of, is_view, opened
 
 # Jits that share jits can hold exponentially many equations, and a layer's matches are few.
 _MAX_SIZE = 256
@@ -79,7 +82,14 @@ def _inlined(call: JaxprEqn, staging: bool) -> Iterator[JaxprEqn]:
         )
     for atom, outer in zip(body.outvars, call.outvars):
         if read(atom) is not outer:
-            yield defer(call, lambda value: [value], invars=[read(atom)], outvars=[outer])
+            yield _passed_on(call, read(atom), outer)
+
+
+def _passed_on(call: JaxprEqn, atom: Any, result: Var) -> JaxprEqn:
+    """A jit may give its argument back, as an empty pad does. A match goes on through a copy."""
+    if isinstance(result.aval, ShapedArray) and jnp.issubdtype(dtype_of(result), jnp.floating):
+        return call.replace(primitive=copy_p, params={}, invars=[atom], outvars=[result])
+    return defer(call, lambda value: [value], invars=[atom], outvars=[result])
 
 
 def close_jits(

@@ -83,6 +83,7 @@ EPILOGUES = {
     "bias_first": (lambda z, b: jax.nn.relu(b + z), ("bias", "relu")),
     "broadcast_bias": (lambda z, b: z + jnp.broadcast_to(b, z.shape), ("bias",)),
     "tiled_bias": (lambda z, b: z + jnp.tile(b[:4], (*z.shape[:-1], 2)), ("bias",)),
+    "empty_pad": (lambda z, b: jnp.tanh(jnp.pad(z, 0, "reflect") + b), ("bias", "tanh")),
     "flattened": (lambda z, b: jnp.tanh((z.reshape(-1, 8) + b).ravel()), ("bias", "tanh")),
     "two_biases": (lambda z, b: jnp.tanh(z + b + b), ("bias", "bias", "tanh")),
     "maximum_is_not_relu": (lambda z, b: jnp.maximum(z + b, 0), ("bias",)),

@@ -199,6 +199,7 @@ def view(draw, h, scope):
         lambda: h.transpose(draw.rng.permutation(h.ndim)),
         lambda: jnp.moveaxis(h, *draw.one_of((-1, 1), (1, -1))),
         lambda: h.swapaxes(0, -1),
+        lambda: jnp.atleast_1d(h),
         lambda: lax.reshape(h, CUBE, draw.rng.permutation(h.ndim).tolist()),
         lambda: jnp.expand_dims(h.squeeze(), draw.one_of(0, 1, -1)),
         lambda: lax.broadcast_in_dim(h.reshape(CUBE), CUBE, draw.rng.permutation(4).tolist()),
