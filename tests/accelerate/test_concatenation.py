@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_conv as jcc
 
 from ..support.blocks import as_block
-from ..support.cases import Case, as_if_large, as_if_parts_were_large, normal
+from ..support.cases import Case, as_if_large, as_if_parts_were_large, assert_trees_close, normal
 from ..support.norms import (
     assert_as_accurate_as_lax,
     assert_same,
@@ -182,6 +184,19 @@ def test_a_small_norm_takes_the_whole_concatenation():
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_transformations_of_a_norm(any_size, name):
     assert_transforms_alike(TRANSFORMATIONS[name], up_block)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("spec", [P("data"), P(None, "data")], ids=["batch", "rows"])
+def test_a_norm_on_a_mesh(any_size, cpu_custom_calls, kind, spec):
+    def loss(a, b):
+        return jnp.sum(up_block(a, b, W) ** 2)
+
+    mesh = Mesh(jax.devices("cpu")[:2], "data", axis_types=kind)
+    inputs = jax.device_put((A, B), NamedSharding(mesh, spec))
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.grad(jcc.accelerate(loss), (0, 1)))(*inputs)
+    assert_trees_close(found, jax.jit(jax.grad(loss, (0, 1)))(A, B))
 
 
 def test_xla_writes_no_concatenation_for_a_norm_and_its_shortcut(any_size):
