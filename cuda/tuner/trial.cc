@@ -232,7 +232,8 @@ bool Trial::same_nans(const Values& found, const Values& expected) const {
 
 bool Trial::handles_nan_in(const Engine& engine, const Operand& input, int64_t channel) {
   fill(input, channel, input.shape.back());
-  bool same = same_nans(outputs_of(engine), reference());
+  Values found = outputs_of(engine);  // First, since the reference for moments reads its result.
+  bool same = same_nans(found, reference());
   fill(input);
   return same;
 }
