@@ -7,7 +7,7 @@ import pytest
 from jax.nn import gelu
 
 from ..support.cases import normal
-from ..support.norms import assert_same, conv, normalised
+from ..support.norms import assert_same, conv
 from .test_steps import steps
 
 pytestmark = pytest.mark.usefixtures("gpu_lowering")
@@ -28,8 +28,8 @@ def in_flax(y, m, b):
 
 
 def after_a_layer_norm(y, m, b):
-    """Over four channels, only a centred variance is exact enough to compare."""
-    return gelu(normalised(y, -1, centred=True) @ m + b) @ m
+    """Over four channels, a variance may cancel to less than a usual epsilon."""
+    return gelu(jax.nn.standardize(y, epsilon=0.1) @ m + b) @ m
 
 
 AFTER = {

@@ -53,7 +53,7 @@ def strided(x, w):
 
 def public(x, w):
     keywords = {"input_scale": 1 + w[0, 0, :2], "input_shift": w[0, 1, 0], "dtype": x.dtype}
-    return jcc.conv(x, w, input_activation="gelu", activation="tanh", **keywords)
+    return jcc.conv(x, w, input_activation="gelu", activation="relu", **keywords)
 
 
 # With the steps of each call's prologue.

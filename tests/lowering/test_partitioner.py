@@ -104,7 +104,7 @@ def test_lax_runs_where_xla_cannot_call_back(where):
         x, w = jax.device_put(inputs[:2], (P("a", "b"), P()))
         layer = jax.jit(lambda x, w: case.layer(x, w, {}))
         if where == "export":
-            layer = jax.export.export(layer)(x, w).call
+            layer = jax.export.export(layer, platforms=["cpu"])(x, w).call
         else:
             layer = jax.shard_map(layer, in_specs=(P("a"), P()), out_specs=P("a"), axis_names={"a"})
         found = run(layer, (x, w))
