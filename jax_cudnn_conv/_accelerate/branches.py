@@ -53,6 +53,9 @@ class Branches:
             if position not in self.taken and flow.is_free(position):
                 self._take(position)
 
+    def frame_of(self, value: Var) -> Frame:
+        return self.frame._replace(view=self.values[value].view)
+
     def is_read_outside(self, value: Var) -> bool:
         return not self.flow.readers[value] <= self.taken
 
@@ -129,8 +132,7 @@ class Branches:
             return
         name, branch = eqn.primitive.name, self.values[own[0]]
         if name in SUMS:
-            frame = self.frame._replace(view=branch.view)
-            if found := total_from(self.flow, position, frame, bool(branch.steps)):
+            if found := total_from(self.flow, position, self.frame_of(own[0]), bool(branch.steps)):
                 total, positions = found
                 self.sums[positions[-1]], self._totals[positions[-1]] = own[0], total
                 self.taken.update(positions)

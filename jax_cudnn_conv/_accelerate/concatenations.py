@@ -35,10 +35,9 @@ def pieces_of(tree: Branches, links: Links) -> list[Piece]:
         return whole
     if len(parts) > _MAX_PARTS:
         return []
-    written = [branch.view for value, branch in tree.values.items() if tree.is_read_outside(value)]
-    if not are_large_parts(sizes, dtype_of(tree.root), prod(tree.frame.shape)) or any(
-        tree.frame._replace(view=view).channel_axis() is None for view in written
-    ):
+    written = map(tree.frame_of, filter(tree.is_read_outside, tree.values))
+    large = are_large_parts(sizes, dtype_of(tree.root), prod(tree.frame.shape))
+    if not large or any(frame.channel_axis() is None for frame in written):
         return whole
     for reader in readers:
         links.tell_parts(reader, sizes)

@@ -26,7 +26,7 @@ from .branches import Branches
 from .epilogue import take_epilogue
 from .equations import Changes, allowing, defer, dtype_of, shape_of, var_like
 from .frames import Frame
-from .layer import FoundStep, Layer
+from .layer import FoundStep, Layer, operands_of
 from .links import Links
 from .norm_passes import Sums
 from .notes import in_name_of
@@ -66,9 +66,8 @@ def fold_norm(tree: Branches, links: Links) -> Changes:
         flow.add_reader(position, inputs)
 
     def derive(position: int, job: Job, steps: Sequence[FoundStep], outputs: list[Var]) -> None:
-        operands = [step.operand.atom for step in steps if isinstance(step.operand, Source)]
         run = partial(_derive, job, tree.frame, steps, [var.aval for var in outputs])
-        put(position, run, [*projection, *operands], outputs)
+        put(position, run, [*projection, *operands_of(steps)], outputs)
 
     links.release(layer)
     w, bias, end = new(shape_of(matrix)), new((features,)), branch.positions[-1]

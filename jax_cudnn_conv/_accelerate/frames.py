@@ -36,9 +36,10 @@ class Frame(NamedTuple):
     view: View
 
     @classmethod
-    def of_axes(cls, sizes: Shape, order: Shape) -> "Frame":
-        """`order` lists the array's axes as batch, spatial ones and channels."""
-        view = tuple((Part(order.index(i), 1, n),) * (n > 1) for i, n in enumerate(sizes))
+    def of_axes(cls, sizes: Shape, order: Shape, view: View | None = None) -> "Frame":
+        """`order` lists the array's axes as batch, spatial ones and channels. The frame is that of
+        the array, or of this `view` of it."""
+        view = views.reordered(view or views.whole(sizes), order)
         return cls(tuple(sizes[axis] for axis in order), view)
 
     def is_spatial(self, part: Part) -> bool:

@@ -58,7 +58,7 @@ class Making(NamedTuple):
 
     @property
     def inputs(self) -> list[Any]:
-        return [self.source.atom, *_operands(self.steps)]
+        return [self.source.atom, *operands_of(self.steps)]
 
     def given(self, x: Array, *operands: Array) -> tuple[Array, list[Applied]]:
         rest = iter(operands)
@@ -66,7 +66,7 @@ class Making(NamedTuple):
         return views.arrange(x, self.source.view, self.shape), steps
 
 
-def _operands(steps: Sequence[FoundStep]) -> list[Any]:
+def operands_of(steps: Sequence[FoundStep]) -> list[Any]:
     return [step.operand.atom for step in steps if isinstance(step.operand, Source)]
 
 
@@ -109,7 +109,7 @@ class Layer:
     @property
     def inputs(self) -> list[Any]:
         of_making = self.making.inputs if self.making else []
-        return [self.lhs.atom, self.rhs, *_operands(self.after), *of_making]
+        return [self.lhs.atom, self.rhs, *operands_of(self.after), *of_making]
 
     @property
     def outputs(self) -> list[Var]:

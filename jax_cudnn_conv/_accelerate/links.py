@@ -134,11 +134,12 @@ def _is_weight_gradient(eqn: JaxprEqn) -> bool:
 
 def _frame_of(layer: Layer) -> Frame | None:
     batch, features, *spatial = layer.params["dimension_numbers"].out_spec
-    order = (batch, *spatial, features)
-    view: View | None = views.reordered(layer.result_view or views.whole(layer.shape), order)
+    frame = Frame.of_axes(layer.shape, (batch, *spatial, features), layer.result_view)
     for eqn in layer.views:
-        view = view and views.forward(view, eqn)
-    return None if view is None else Frame(tuple(layer.shape[axis] for axis in order), view)
+        if (view := views.forward(frame.view, eqn)) is None:
+            return None
+        frame = frame._replace(view=view)
+    return frame
 
 
 def _has_window(layer: Layer) -> bool:

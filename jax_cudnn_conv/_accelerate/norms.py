@@ -20,7 +20,7 @@ from .dataflow import Dataflow
 from .equations import Changes, defer, dtype_of, shape_of
 from .expansions import fold_norm
 from .frames import Frames
-from .layer import FoundStep, Making
+from .layer import FoundStep, Making, operands_of
 from .links import Links
 from .norm_passes import Given, Job, Sums, Written, add_residual, run_pass, widened
 from .sources import Source, is_widening
@@ -82,7 +82,7 @@ def _replace(tree: Branches, pieces: Sequence[Piece], links: Links) -> Changes:
     has_variance = any("square" in tree.values[value].kinds for value in tree.sums.values())
 
     def put(position: int, steps: Sequence[FoundStep], job: Job, outvars: list[Var]) -> None:
-        invars = [step.operand.atom for step in steps if isinstance(step.operand, Source)]
+        invars = operands_of(steps)
         given = []
         for (value, frame), wide in zip(pieces, wides):
             known = []
@@ -97,7 +97,7 @@ def _replace(tree: Branches, pieces: Sequence[Piece], links: Links) -> Changes:
 
     for value in results:
         branch = tree.values[value]
-        written = Written(tree.frame._replace(view=branch.view), dtype_of(value))
+        written = Written(tree.frame_of(value), dtype_of(value))
         put(branch.positions[-1], branch.steps, written, [value])
     for steps, positions, sums in tree.passes():
         put(positions[0], steps, sums, [flow.eqns[at].outvars[0] for at in positions])
@@ -116,7 +116,7 @@ def _tell_readers(tree: Branches, value: Var, pieces: Sequence[Piece], links: Li
     branch, source = tree.values[value], Source(tree.root, tree.frame.view)
     if len(pieces) == 1:
         links.tell_reader(value, branch.view, Making(source, tree.frame.shape, branch.steps))
-    elif (axis := tree.frame._replace(view=branch.view).channel_axis()) is not None:
+    elif (axis := tree.frame_of(value).channel_axis()) is not None:
         sizes = tuple(piece.frame.shape[-1] for piece in pieces)
         for reader in links.readers_in_parts(value, axis, sizes):
             links.tell_parts(reader, sizes)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._model.dtypes import VECTOR_BYTES
 from .._model.geometry import Role, Shape
 from .._model.problem import Problem
 from .._model.steps import MAX_STEPS, Step
@@ -19,7 +20,6 @@ from .rewrites import Convolve
 
 _MIN_BYTES = 2**24  # Of the whole input. Less is copied in the time of another launch.
 _MIN_CHANNELS = 32
-_VECTOR = 16  # Bytes.
 # Each further part writes and reads a partial sum, which is as large as the result.
 _MAX_PARTIAL_SHARE = 0.75
 
@@ -30,7 +30,7 @@ def are_large_parts(sizes: Shape, dtype: jnp.dtype, elements: int) -> bool:
     return (
         len(sizes) > 1
         and dtype in (jnp.bfloat16, jnp.float32)
-        and all(size >= _MIN_CHANNELS and size * dtype.itemsize % _VECTOR == 0 for size in sizes)
+        and all(n >= _MIN_CHANNELS and n * dtype.itemsize % VECTOR_BYTES == 0 for n in sizes)
         and elements * dtype.itemsize >= _MIN_BYTES
     )
 

@@ -13,12 +13,12 @@ from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
+from .._model.dtypes import VECTOR_BYTES
 from .._model.geometry import ceil_div
 from .._model.steps import Steps
 from .._runtime import FORMAT_VERSION, TARGETS, require_native_on_gpu
 
 NORM_OPS = ("norm", "norm_backward")
-_ALIGNMENT = 16
 
 # Bound only while another primitive is lowered, so it needs no derivatives.
 custom_call_p = Primitive("jax_cudnn_conv_custom_call")
@@ -43,7 +43,7 @@ def custom_call(
 def _bind(fields: dict[str, Any], inputs: Sequence[Array], types: Sequence[Any]) -> list[Array]:
     if len(inputs[0]) > 1:
         elements = gcd(*(x.size // len(x) for x in inputs), *(y.size for y in types))
-        alignment = gcd(_ALIGNMENT, elements * jnp.dtype(fields["dtype"]).itemsize)
+        alignment = gcd(VECTOR_BYTES, elements * jnp.dtype(fields["dtype"]).itemsize)
         fields = fields | {"alignment": alignment}
     given = {k: v for k, v in fields.items() if v is not False and v not in ("", None, [])}
     problem = json.dumps(given, sort_keys=True, separators=(",", ":"))
@@ -103,7 +103,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, problem: str, types: A
 def _is_kept(role: str, aval: Any) -> bool:
     """Whether a call for gradients may read it in place, from the values that a scan has stacked.
     Any slice of pixels that fill whole vectors is aligned."""
-    return role in ("x", "saved") and aval.shape[-1] * aval.dtype.itemsize % _ALIGNMENT == 0
+    return role in ("x", "saved") and aval.shape[-1] * aval.dtype.itemsize % VECTOR_BYTES == 0
 
 
 def _whole_buffer(value: Any) -> Any:

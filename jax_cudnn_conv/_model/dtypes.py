@@ -5,6 +5,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 GPU_DTYPES = ("bfloat16", "float16", "float32", "float64")
+VECTOR_BYTES = 16  # What a kernel loads at once.
 
 
 def sum_dtype(dtype: DTypeLike) -> jnp.dtype:

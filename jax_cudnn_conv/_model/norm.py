@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
+from .dtypes import VECTOR_BYTES
 from .steps import Steps
 
 _MAX_CHANNELS = 1024  # A warp holds a position's channels in its registers.
-_VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -28,4 +28,4 @@ class Norm:
 
 def kernel_takes(channels: int, dtype: jnp.dtype) -> bool:
     narrow = dtype.name in ("bfloat16", "float16", "float32")
-    return narrow and channels <= _MAX_CHANNELS and channels * dtype.itemsize % _VECTOR_BYTES == 0
+    return narrow and channels <= _MAX_CHANNELS and channels * dtype.itemsize % VECTOR_BYTES == 0

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .architectures import PORTABLE, Architecture
-from .dtypes import GPU_DTYPES, sum_dtype
+from .dtypes import GPU_DTYPES, VECTOR_BYTES, sum_dtype
 from .geometry import Geometry, Role, Shape
 from .options import Options
 from .steps import Step, Steps
@@ -88,7 +88,7 @@ class Problem:
     @property
     def vector(self) -> int:
         """Elements in the 16 bytes that the tensor-core engines load at once."""
-        return 16 // self.dtype.itemsize
+        return VECTOR_BYTES // self.dtype.itemsize
 
     @property
     def large(self) -> bool:
