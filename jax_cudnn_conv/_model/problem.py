@@ -21,7 +21,6 @@ LARGE_PIXELS = 2**15
 LARGE_RESULT = 2**22  # A tile of streamed.cu for each multiprocessor.
 # The depthwise layers for which stencil.cu has a kernel in every pass, and so needs no cuDNN.
 _MAX_LONE_MULTIPLIER = 2
-_MAX_LONE_WINDOW = 31
 _MIN_TRANSFORMED_WIDTH = 16
 _MIN_TRANSFORMED_PRODUCTS = 2**28
 
@@ -132,7 +131,6 @@ class Problem:
             and g.depthwise
             and g.groups > 1
             and g.group_features <= _MAX_LONE_MULTIPLIER
-            and g.axes[-1].window <= _MAX_LONE_WINDOW
         )
         if self.dtype.name in card.cudnn_dtypes or stencil_alone:
             return None

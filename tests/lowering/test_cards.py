@@ -90,7 +90,7 @@ def test_exact_float32_stays_in_lax_where_it_can_be_transformed(window, stride, 
         (75, square(64), "float32", TRANSFORMS),
         (75, square(64), "bfloat16", "cuDNN has no fast bfloat16 engines on sm_75"),
         (75, square(64, groups=64), "bfloat16", None),
-        (75, square(64, 33, 64), "bfloat16", "cuDNN has no fast bfloat16 engines on sm_75"),
+        (75, square(64, 33, 64), "bfloat16", None),
         (70, square(64), "float16", "cuDNN has no fast float16 engines on sm_70"),
         (70, square(64, groups=64), "float32", None),
         (70, square(64, groups=64), "float64", "cuDNN has no fast float64 engines on sm_70"),
@@ -104,10 +104,11 @@ def test_what_a_card_cannot_do_has_a_reason(capability, geometry, dtype, reason)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 7), (5, 3)])
-def test_the_largest_layers_kept_without_cudnn_have_a_kernel(dtype, stride, dilation):
-    size = (299 - 30 * dilation) // stride + 1
-    geometry = Geometry(2, 6, 12, (Axis(300, size, 31, stride, dilation),) * 2, 6)
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 7), (5, 3), (160, 1)])
+@pytest.mark.parametrize("window", [31, 251])
+def test_layers_kept_without_cudnn_have_a_kernel(dtype, stride, dilation, window):
+    size = (1999 - (window - 1) * dilation) // stride + 1
+    geometry = Geometry(2, 6, 12, (Axis(2000, size, window, stride, dilation),) * 2, 6)
     for result in "yxw":
         (call,) = calls_on(70, bare_problem(geometry, dtype, result))
         assert "cudnn" not in call["families"]

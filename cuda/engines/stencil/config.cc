@@ -17,6 +17,8 @@ constexpr double kMaxRegisters = 220;
 // These bound the unrolled code, and so the time to compile it.
 constexpr int64_t kMaxSpan = 160;
 constexpr double kMaxProducts = 1800;
+// Longer rows of the window are tried in segments too.
+constexpr int64_t kLongRow = 32;
 // Of a block with twice or half the threads, beside the share of its warps that idles.
 constexpr double kSizePenalty = 0.25;
 
@@ -44,12 +46,15 @@ bool feasible(const StencilConfig& c) {
   for (const StencilAxis& axis : c.axes) {
     if (axis.tile > 1 && (axis.tile % axis.upsample || axis.tile >= 2 * axis.target)) return false;
     // Positions are 32-bit, a tile's overhang included.
-    if ((axis.tiles() * axis.tile * axis.step + axis.window * axis.dilation + std::abs(axis.pad)) >>
-        31) {
-      return false;
-    }
+    int64_t reach = axis.window * (&axis == &w ? c.segments() : 1) * axis.dilation;
+    if ((axis.tiles() * axis.tile * axis.step + reach + std::abs(axis.pad)) >> 31) return false;
   }
   if (c.rolled && (h.tile > 1 || h.window == 1)) return false;
+  if (c.segments() > 1) {
+    if (!c.rolled && h.window > 1) return false;
+    // Each segment must fall on the source's grid as the first does.
+    if (w.tile % w.upsample == 0 && w.window * w.dilation % w.upsample) return false;
+  }
   if (w.span() > kMaxSpan || (!c.rolled && h.span() > kMaxSpan / 4) || c.tiles() >> 31)
     return false;
   if (c.ahead > 0 && (c.rolled || h.span() <= c.ahead)) return false;
@@ -92,6 +97,25 @@ std::optional<StencilConfig> channel_layout(const Problem& p, int64_t vector) {
   if (!p.prologue.empty()) c.transposed = p.prologue_of == kY;  // Only the source has a prologue.
   choose_block(c);
   return c;
+}
+
+void add_configs(const Problem& p, int64_t segment, std::vector<StencilConfig>& all) {
+  for (int64_t vector = 16 / p.item_size(); vector >= 1; vector /= 2) {
+    std::optional<StencilConfig> c = channel_layout(p, vector);
+    if (!c) continue;
+    c->axes[0] = {p.axes[0], c->transposed, 1};
+    for (int64_t rows : {0, 1, 2, 3, 4, 6, 7, 8, 14}) {
+      c->rolled = rows == 0;
+      c->axes[1] = {p.axes[1], c->transposed, std::max<int64_t>(rows, 1)};
+      for (int64_t columns : {1, 2, 3, 4, 6, 7, 8, 14, 16, 28, 32}) {
+        c->axes[2] = {p.axes[2], c->transposed, columns};
+        c->axes[2].window = segment;
+        for (c->ahead = 0; c->ahead <= 2; ++c->ahead) {
+          if (feasible(*c)) all.push_back(*c);
+        }
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -145,7 +169,7 @@ std::string StencilConfig::name() const {
   int64_t vector = x_thin ? y_vector : x_vector;
   return std::string("stencil:v") + std::to_string(vector) + "_" +
          (rolled ? "r" : std::to_string(axes[1].tile)) + "x" + std::to_string(axes[2].tile) + "_a" +
-         std::to_string(ahead);
+         std::to_string(ahead) + (segments() > 1 ? "_s" + std::to_string(axes[2].window) : "");
 }
 
 KernelSource StencilConfig::source() const {
@@ -163,6 +187,7 @@ KernelSource StencilConfig::source() const {
   return text.constant("BATCH", problem.batch)
       .constant("CHANNELS", problem.channels)
       .constant("FEATURES", problem.features)
+      .constant("ROW_TAPS", problem.axes[2].window)
       .constant("TRANSPOSED", transposed)
       .constant("X_THIN", x_thin)
       .constant("Y_THIN", y_thin)
@@ -189,19 +214,11 @@ std::vector<StencilConfig> stencil_configs(const Problem& p) {
     return {};
   }
   std::vector<StencilConfig> all;
-  for (int64_t vector = 16 / p.item_size(); vector >= 1; vector /= 2) {
-    std::optional<StencilConfig> c = channel_layout(p, vector);
-    if (!c) continue;
-    c->axes[0] = {p.axes[0], c->transposed, 1};
-    for (int64_t rows : {0, 1, 2, 3, 4, 6, 7, 8, 14}) {
-      c->rolled = rows == 0;
-      c->axes[1] = {p.axes[1], c->transposed, std::max<int64_t>(rows, 1)};
-      for (int64_t columns : {1, 2, 3, 4, 6, 7, 8, 14, 16, 28, 32}) {
-        c->axes[2] = {p.axes[2], c->transposed, columns};
-        for (c->ahead = 0; c->ahead <= 2; ++c->ahead) {
-          if (feasible(*c)) all.push_back(*c);
-        }
-      }
+  int64_t row = p.axes[2].window;
+  add_configs(p, row, all);
+  if (all.empty() || row > kLongRow) {
+    for (int64_t segment : {2, 4, 8, 12, 16, 20, 32}) {
+      if (segment < row) add_configs(p, segment, all);
     }
   }
   return varied_best(std::move(all),

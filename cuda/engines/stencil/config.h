@@ -39,7 +39,9 @@ struct StencilConfig {
   bool reduces() const { return writes() && (transposed ? x_thin : y_thin); }
   int64_t vectors() const;
   int64_t pairs() const { return x_thin || y_thin ? x_vector * y_vector : y_vector; }
-  int64_t passes() const { return axes[0].window * (rolled ? axes[1].window : 1); }
+  // The last axis has the window of one segment of a row.
+  int64_t segments() const { return ceil_div(problem.axes[2].window, axes[2].window); }
+  int64_t passes() const { return axes[0].window * (rolled ? axes[1].window : 1) * segments(); }
   int64_t tiles() const;
   int threads() const { return lanes * slots; }
   // Blocks that share a set of tiles, each with its own channels or taps.

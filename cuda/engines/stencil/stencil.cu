@@ -63,18 +63,19 @@ struct Tile {
 struct SourceRow {
   Raw<SOURCE_VECTOR> value[W::SPAN], saved[W::SPAN];
 
-  void load(const Tensors& t, const Tile& tile, int vector, int depth_slot, int row_slot) {
+  void load(const Tensors& t, const Tile& tile, int vector, int depth_slot, int row_slot,
+            int skipped) {
     bool inside = vector < VECTORS && D::inside(tile.d, depth_slot) && H::inside(tile.h, row_slot);
     int64 plane = int64(tile.sample) * D::SOURCE + D::base(tile.d) + D::shift(tile.d, depth_slot);
-    int64 pixel = (plane * H::SOURCE + H::base(tile.h)) * W::SOURCE + W::base(tile.w);
+    int64 pixel = (plane * H::SOURCE + H::base(tile.h)) * W::SOURCE + W::base(tile.w, skipped);
     int64 origin = pixel * SOURCE_CHANNELS + (SOURCE_THIN ? 0 : vector * SOURCE_VECTOR);
     const Element *values = opaque(t.source + origin), *kept = opaque(t.saved + origin);
     int64 row = int64(H::shift(tile.h, row_slot)) * W::SOURCE;
 #pragma unroll
     for (int slot = 0; slot < W::SPAN; ++slot) {
       if (!W::live(slot)) continue;
-      int64 shift = (row + W::shift(tile.w, slot)) * SOURCE_CHANNELS;
-      bool wanted = inside && W::inside(tile.w, slot);
+      int64 shift = (row + W::shift(tile.w, slot, skipped)) * SOURCE_CHANNELS;
+      bool wanted = inside && W::inside(tile.w, slot, skipped);
       value[slot].load(values + shift, wanted);
       if (LOADS_SAVED) saved[slot].load(kept + shift, wanted);
     }
@@ -92,16 +93,16 @@ struct Thread {
   float sum[H::TILE][W::TILE * TARGET_VECTOR];
   Raw<TARGET_VECTOR> partner[H::TILE][PARTNER_SPAN];
 
-  void load_weights(int pass, int vector) {
+  void load_weights(Pass pass, int vector) {
     // All of a thread's pairs lie side by side, unless x is the thin side.
     constexpr int RUN = X_THIN ? Y_VECTOR : PAIRS;
-    const Element* weights = opaque(t.weights + weight_index(pass * PASS_TAPS, vector, 0));
+    const Element* weights = opaque(t.weights + weight_index(pass.first_tap(), vector, 0));
 #pragma unroll
     for (int tap = 0; tap < PASS_TAPS; ++tap) {
 #pragma unroll
       for (int pair = 0; pair < PAIRS; pair += RUN) {
         int offset = weight_index(tap, 0, pair) - weight_index(0, 0, 0);
-        load<RUN>(weights + offset, vector < VECTORS, &weight[tap][pair]);
+        load<RUN>(weights + offset, vector < VECTORS && pass.has(tap), &weight[tap][pair]);
       }
     }
   }
@@ -129,7 +130,7 @@ struct Thread {
     return z;
   }
 
-  void meet(const Tile& tile, const SourceRow& loaded, int row_slot) {
+  void meet(const Tile& tile, Pass pass, const SourceRow& loaded, int row_slot) {
     float source[W::SPAN][SOURCE_VECTOR];
 #pragma unroll
     for (int slot = 0; slot < W::SPAN; ++slot) {
@@ -154,7 +155,7 @@ struct Thread {
 #pragma unroll
         for (int member = 0; member < W::TILE; ++member) {
           int slot = W::slot(member, column), tap = tap_row * W::WINDOW + column;
-          if (W::live(slot)) meet_once(source[slot], row, member, tap);
+          if (W::live(slot) && pass.has(column)) meet_once(source[slot], row, member, tap);
         }
       }
     }
@@ -224,9 +225,9 @@ struct Thread {
   }
 
   // Loads run AHEAD rows before their use, to keep enough bytes in flight.
-  void run_pass(const Tile& tile, int pass, int vector) {
-    int depth_slot = D::slot(0, ROLLED ? pass / H::WINDOW : pass);
-    int first_row = ROLLED ? H::slot(0, pass % H::WINDOW) : 0;
+  void run_pass(const Tile& tile, Pass pass, int vector) {
+    int depth_slot = D::slot(0, ROLLED ? pass.rows / H::WINDOW : pass.rows);
+    int first_row = ROLLED ? H::slot(0, pass.rows % H::WINDOW) : 0;
     if (PASSES > 1 &&
         !(D::inside(tile.d, depth_slot) && (!ROLLED || H::inside(tile.h, first_row)))) {
       return;
@@ -236,14 +237,14 @@ struct Thread {
 #pragma unroll
     for (int next = 0; next < ROWS + AHEAD; ++next) {
       if (next < ROWS && (ROLLED || H::live(next))) {
-        rows[next].load(t, tile, vector, depth_slot, first_row + next);
+        rows[next].load(t, tile, vector, depth_slot, first_row + next, pass.skipped);
       }
 #pragma unroll
       for (int row = 0; row < H::TILE; ++row) {
         if (GATHERS && H::slot(row, 0) == next) load_partner(tile, row, vector);
       }
       int now = next - AHEAD;
-      if (now >= 0 && (ROLLED || H::live(now))) meet(tile, rows[now], now);
+      if (now >= 0 && (ROLLED || H::live(now))) meet(tile, pass, rows[now], now);
 #pragma unroll
       for (int row = 0; row < H::TILE; ++row) {
         if (WRITES && ROUNDS == 1 && H::slot(row, PASS_ROWS - 1) == now)
@@ -252,7 +253,7 @@ struct Thread {
     }
   }
 
-  void run_tile(const Tile& tile, int pass, int vector) {
+  void run_tile(const Tile& tile, Pass pass, int vector) {
 #pragma unroll
     for (int row = 0; row < H::TILE; ++row) {
 #pragma unroll
@@ -265,7 +266,7 @@ struct Thread {
     } else {
 #pragma unroll 1
       for (int round = 0; round < ROUNDS; ++round) {
-        run_pass(tile, round % PASSES, vector + round / PASSES * LANES);
+        run_pass(tile, Pass(round % PASSES), vector + round / PASSES * LANES);
       }
 #pragma unroll
       for (int row = 0; row < H::TILE; ++row) finish_row(tile, row, vector);
@@ -280,13 +281,13 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void stencil(Tensor
   if (GATHERS || MOMENTS) allow_next_kernel();
   int block = blockIdx.x / VARIANTS, blocks = gridDim.x / VARIANTS;
   int first_vector = blockIdx.x % BLOCK_GROUPS * LANES;
-  int pass = blockIdx.x % VARIANTS / BLOCK_GROUPS;
+  Pass pass(blockIdx.x % VARIANTS / BLOCK_GROUPS);
   Thread thread;
   thread.t = tensors;
   thread.lane = threadIdx.x % LANES;
   int vector = first_vector + thread.lane;
 
-  if (WRITES && ROUNDS == 1) thread.load_weights(0, vector);
+  if (WRITES && ROUNDS == 1) thread.load_weights(Pass(0), vector);
   if constexpr (HAS_BIAS && !REDUCES) {
     constexpr int N = sizeof(thread.bias) / sizeof(float);
     load_bias<N>(tensors.operands, vector * N, vector < VECTORS, thread.bias);
@@ -310,8 +311,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void stencil(Tensor
     constexpr int WEIGHTS = TAPS * WEIGHTS_PER_TAP;
     float* row = partials + int64(block) * (WEIGHTS + (COUNTING_TAP >= 0 ? FEATURES : 0));
     sum_over_slots<PASS_TAPS * PAIRS>(thread.dw, [&](int lane, int index, float total) {
-      if (first_vector + lane >= VECTORS) return;
-      row[weight_index(pass * PASS_TAPS + index / PAIRS, first_vector + lane, index % PAIRS)] =
+      if (first_vector + lane >= VECTORS || !pass.has(index / PAIRS)) return;
+      row[weight_index(pass.first_tap() + index / PAIRS, first_vector + lane, index % PAIRS)] =
           total;
     });
     if constexpr (COUNTING_TAP >= 0) {

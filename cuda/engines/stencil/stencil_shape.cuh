@@ -28,14 +28,19 @@ struct Axis {
   }
 
   // A slot's source position is base + shift. The shift is a constant wherever it can be, so that
-  // it becomes part of the load instruction.
-  static int base(int origin) { return ALIGNED ? origin / UPSAMPLE * STEP : 0; }
-  static int shift(int origin, int slot) {
-    return ((ALIGNED ? 0 : origin * STEP) + slot * UNIT - PAD) / UPSAMPLE;
+  // it becomes part of the load instruction. The window starts `skipped` taps further on.
+  static int base(int origin, int skipped = 0) {
+    return ALIGNED ? origin / UPSAMPLE * STEP + skipped * DILATION / UPSAMPLE : 0;
   }
-  static bool inside(int origin, int slot) {
-    return ((ALIGNED ? 0 : origin * STEP) + slot * UNIT - PAD) % UPSAMPLE == 0 &&
-           unsigned(base(origin) + shift(origin, slot)) < SOURCE;
+  static int beyond_base(int origin, int slot, int skipped) {
+    return (ALIGNED ? 0 : origin * STEP + skipped * DILATION) + slot * UNIT - PAD;
+  }
+  static int shift(int origin, int slot, int skipped = 0) {
+    return beyond_base(origin, slot, skipped) / UPSAMPLE;
+  }
+  static bool inside(int origin, int slot, int skipped = 0) {
+    return beyond_base(origin, slot, skipped) % UPSAMPLE == 0 &&
+           unsigned(base(origin, skipped) + shift(origin, slot, skipped)) < SOURCE;
   }
   static bool holds(int origin, int member) {
     return TARGET % (TILE * SPACING) == 0 || origin + member * SPACING < TARGET;
@@ -67,7 +72,7 @@ constexpr int TARGET_CHANNELS = TRANSPOSED ? CHANNELS : FEATURES;
 constexpr int source_of(int pair) { return TRANSPOSED ? y_of(pair) : x_of(pair); }
 constexpr int target_of(int pair) { return TRANSPOSED ? x_of(pair) : y_of(pair); }
 
-constexpr int TAPS = D::WINDOW * H::WINDOW * W::WINDOW;
+constexpr int TAPS = D::WINDOW * H::WINDOW * ROW_TAPS;
 constexpr int WEIGHTS_PER_TAP = DEPTHWISE ? FEATURES : CHANNELS * FEATURES;
 
 // Where a vector's pair sits in w, for the tap numbered as the stencil walks it.
@@ -77,11 +82,22 @@ int weight_index(int tap, int vector, int pair) {
   return (TRANSPOSED ? TAPS - 1 - tap : tap) * WEIGHTS_PER_TAP + channel * FEATURES + feature;
 }
 
-// A pass covers the taps whose weights fit in registers together: one depth of the window, or one
-// row of it if ROLLED.
+// A pass covers the taps whose weights fit in registers together: one depth of the window, one row
+// of it if ROLLED, or one segment of a long row. W::WINDOW is then the segment's length.
 constexpr int PASS_ROWS = ROLLED ? 1 : H::WINDOW;
 constexpr int PASS_TAPS = PASS_ROWS * W::WINDOW;
-constexpr int PASSES = TAPS / PASS_TAPS;
+constexpr int SEGMENTS = (ROW_TAPS + W::WINDOW - 1) / W::WINDOW;
+constexpr int PASSES = TAPS / (PASS_ROWS * ROW_TAPS) * SEGMENTS;
+
+struct Pass {
+  int rows, skipped;  // The groups of PASS_ROWS before it, and the taps before it in its row.
+
+  explicit Pass(int index) : rows(index / SEGMENTS), skipped(index % SEGMENTS * W::WINDOW) {}
+  int first_tap() const { return rows * PASS_ROWS * ROW_TAPS + skipped; }
+  // A row's last segment may be short.
+  bool has(int tap) const { return ROW_TAPS % W::WINDOW == 0 || skipped + tap < ROW_TAPS; }
+};
+
 constexpr int LANE_GROUPS = (VECTORS + LANES - 1) / LANES;
 constexpr int THREADS = LANES * SLOTS;
 constexpr int TILES = BATCH * D::TILES * H::TILES * W::TILES;
