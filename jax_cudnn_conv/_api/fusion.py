@@ -106,8 +106,7 @@ def _recipe(problem: Problem, x: Array, steps: Sequence[Applied]) -> tuple[Recip
 
 def _loses_to_lax(problem: Problem, data: Layout) -> bool:
     """cuDNN's float64 engines are channel-first, so our call would transpose such data twice."""
-    steered = problem.implementation or problem.options.engines or problem.options.deterministic
-    return problem.dtype == jnp.float64 and data.order[-1] == 1 and not steered
+    return problem.dtype == jnp.float64 and data.order[-1] == 1 and not problem.steered
 
 
 def _step(applied: Applied, layout: Layout, data: jnp.dtype) -> Step:

@@ -10,6 +10,7 @@ from .architectures import PORTABLE, Architecture
 from .dtypes import GPU_DTYPES, VECTOR_BYTES, sum_dtype
 from .geometry import Geometry, Role, Shape
 from .options import Options
+from .rivals import why_lax_wins
 from .steps import Step, Steps
 
 Op = Literal["fprop", "dgrad", "wgrad"]
@@ -21,8 +22,6 @@ LARGE_PIXELS = 2**15
 LARGE_RESULT = 2**22  # A tile of streamed.cu for each multiprocessor.
 # The depthwise layers for which stencil.cu has a kernel in every pass, and so needs no cuDNN.
 _MAX_LONE_MULTIPLIER = 2
-_MIN_TRANSFORMED_WIDTH = 16
-_MIN_TRANSFORMED_PRODUCTS = 2**28
 
 # One trilinear form gives all three: each makes one of x, w and y from the other two.
 _ROLES: dict[Op, tuple[Role, Role, Role]] = {
@@ -107,19 +106,14 @@ class Problem:
         if self.options.engine(self.op) == "xla":
             return "forced by options"
         impossible = unsupported(self.dtype, self.geometry.rank) or self._beyond_the_card()
-        return impossible or self._transforms_win()
+        if impossible or self.steered:
+            return impossible
+        return why_lax_wins(self.geometry, self.dtype, self.tensor_cores)
 
-    def _transforms_win(self) -> str | None:
-        """The tuner leaves those engines out, since they lose accuracy and spread a NaN."""
-        g = self.geometry
-        steered = self.implementation or self.options.engines or self.options.deterministic
-        if self.dtype != jnp.float32 or self.tensor_cores or steered or g.taps == 1:
-            return None
-        wide = min(g.group_channels, g.group_features) >= _MIN_TRANSFORMED_WIDTH
-        long = g.size("y") * g.taps * g.group_channels >= _MIN_TRANSFORMED_PRODUCTS
-        if wide and long and g.rank == 2 and all(axis.stride == 1 for axis in g.axes):
-            return "without tensor cores, lax's Winograd and FFT algorithms are faster"
-        return None
+    @property
+    def steered(self) -> bool:
+        """Whether the user asked for something that lax would not heed."""
+        return bool(self.implementation or self.options.engines or self.options.deterministic)
 
     def _beyond_the_card(self) -> str | None:
         card, g = self.architecture, self.geometry

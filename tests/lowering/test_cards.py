@@ -35,7 +35,7 @@ def test_a_window_is_banded_only_where_tensor_cores_repay_the_zeros():
 
 
 def test_a_dilation_is_undone_where_there_are_no_tensor_cores():
-    problem = bare_problem(Geometry(4, 64, 64, (Axis(32, 32, 3, 1, 2, 2),) * 2), "float32")
+    problem = bare_problem(Geometry(4, 64, 8, (Axis(32, 32, 3, 1, 2, 2),) * 2), "float32")
     assert [calls_on(c, problem)[0]["dilation"] for c in (75, 80)] == [[1, 1], [2, 2]]
 
 
@@ -80,6 +80,28 @@ def test_exact_float32_stays_in_lax_where_it_can_be_transformed(window, stride, 
     problem = bare_problem(Geometry(64, 96, 96, axes), "float32")
     assert problem.lax_reason is None
     assert problem.but(precision=lax.Precision.HIGHEST).lax_reason == reason
+
+
+FFT = "lax's FFT is faster for a large float32 window"
+SAME_ENGINES = "lax runs the same float64 engines, with fewer copies"
+
+
+@pytest.mark.parametrize(
+    ("geometry", "dtype", "reason"),
+    [
+        (square(64, 9), "float32", FFT),
+        (square(64, 9), "bfloat16", None),
+        (square(64, 9, 64), "float32", None),
+        (square(256, 5), "float32", None),
+        (square(32), "float64", SAME_ENGINES),
+        (Geometry(2, 16, 16, (Axis(1001, 219, 128, 4),), 16), "float64", SAME_ENGINES),
+        (Geometry(16, 64, 32, (Axis(112, 55, 4, 2),) * 2), "float64", None),
+    ],
+)
+def test_what_lax_runs_faster_has_a_reason_unless_it_is_steered(geometry, dtype, reason):
+    problem = bare_problem(geometry, dtype)
+    assert problem.lax_reason == reason
+    assert problem.but(implementation="cudnn").lax_reason is None
 
 
 @pytest.mark.parametrize(
