@@ -24,7 +24,7 @@ from jax_cudnn_conv._runtime import native
 from .support.cards import CARDS, bare_problem, calls_on, cudnn_engines, equations
 
 FIRST = 4
-HEURISTIC_A, ONE_GROUP, FALLBACK = range(3)
+HEURISTIC_A, ONE_GROUP, TYPICAL, FALLBACK = range(4)
 UNLIMITED = {"workspace": 2**40}
 # Each dtype that has tensor cores, and float32 without them.
 SETTINGS = [
@@ -72,7 +72,7 @@ def first_engines(capability, call, engines):
     if plain or (modest and not good):
         good = [e for e in engines if not is_last_resort(e)]
     ranked = any(e["list"] != FALLBACK and not is_last_resort(e) for e in engines)
-    lists = (HEURISTIC_A, ONE_GROUP) if ranked else (FALLBACK,)
+    lists = (HEURISTIC_A, ONE_GROUP, TYPICAL) if ranked else (FALLBACK,)
     return {e["name"] for one in lists for e in [e for e in good if e["list"] == one][:FIRST]}
 
 
@@ -105,6 +105,30 @@ def test_every_pass_has_one_of_the_first_engines(capability):
     assert len(names) > 10
     failed = map(json.dumps, ill_served(capability, list(map(json.loads, names))))
     assert not [f"{names[call]}: {call}" for call in failed]
+
+
+def square(batch, size, channels, features, window, stride=1, dilation=1, groups=1):
+    pad = window // 2 * dilation
+    axis = Axis(size, -(-size // stride), window, stride, dilation, pad)
+    return Geometry(batch, channels, features, (axis,) * 2, groups)
+
+
+def test_a_layer_that_the_heuristic_overlooks_still_gets_tensor_cores():
+    """With cuDNN 9.19, heuristic A offers each of these none within the usual workspace."""
+    overlooked = [
+        (square(4, 33, 256, 256, 9), "bfloat16", "y"),
+        (square(8, 19, 192, 384, 3, dilation=12), "bfloat16", "w"),
+        (square(4, 65, 512, 512, 3, groups=2), "bfloat16", "w"),
+        (square(2, 56, 256, 256, 7, groups=2), "float16", "w"),
+        (square(64, 28, 192, 96, 5), "float32", "w"),
+        (square(16, 56, 384, 384, 3, groups=2), "float32", "x"),
+        (square(32, 127, 64, 64, 9, stride=4), "float32", "w"),
+        (Geometry(1, 768, 768, (Axis(16000, 16000, 15, pad_low=7),), 4), "bfloat16", "x"),
+    ]
+    calls = [call for one in overlooked for call in calls_on(90, bare_problem(*one))]
+    assert len(calls) == len(overlooked)
+    for call, (engines, _) in zip(calls, cudnn_engines(90, calls)):
+        assert any(e["tensor_cores"] and e["list"] != FALLBACK for e in engines), call
 
 
 def test_hoppers_workspace_would_leave_an_a100_without_tf32():

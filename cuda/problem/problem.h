@@ -108,6 +108,7 @@ struct Problem {
   bool strided() const { return axes[0].stride > 1 || axes[1].stride > 1 || axes[2].stride > 1; }
   // Whether a launch takes about as long as its work, so that engines differ little.
   bool small() const;
+  bool on_tensor_cores() const { return item_size() == 2 || (dtype == Dtype::kFloat32 && tf32); }
   bool depthwise() const { return groups == channels; }
   bool forward() const { return op == Op::kFprop || op == Op::kDgrad; }
   // Whether it makes x, y or dx. A first layer's backward does not.

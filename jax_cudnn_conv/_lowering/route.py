@@ -44,6 +44,9 @@ _MIN_HOPPER_COPIES = 32
 _LONE_COPY_BYTES = 2**22
 _LONE_COPY_PRODUCTS = 2**29
 _THIN_GROUP = 8
+# Beyond these, cuDNN has few engines for groups, and few that work without copies.
+_MAX_GROUP_WIDTH = 128
+MAX_ORDINARY_TAPS = 32
 
 _COMPOSED = ("separate", "split", "stacked", "summed")
 _CUDNN = ("cudnn", "cudnn_fused")  # A bare plan first: it is never far from the best.
@@ -182,9 +185,14 @@ def splits_groups(problem: Problem) -> bool:
     apart = problem.but(geometry=g.groups_as_copies())
     if problem.wide and g.group_channels >= _SLAB and _apart(apart):
         return True
+    strided = any(axis.stride > 1 for axis in g.axes)
     thin = g.group_channels < _THIN_GROUP and g.group_features >= _SLAB
-    slow = problem.dtype.itemsize == 4 or any(axis.stride > 1 for axis in g.axes)
-    return thin and slow and runs_each_copy(apart)
+    slow = thin and (problem.dtype.itemsize == 4 or strided)
+    # cuDNN may have no tensor-core engine at all for these.
+    width = max(g.group_channels, g.group_features)
+    long = g.taps > MAX_ORDINARY_TAPS and width > (_SLAB if strided else _NARROW)
+    wide = problem.op == "wgrad" and g.taps > 1 and width > _MAX_GROUP_WIDTH
+    return (slow or long or wide) and runs_each_copy(apart)
 
 
 def fuses_input_steps(problem: Problem) -> bool:

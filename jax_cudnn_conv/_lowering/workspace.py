@@ -5,7 +5,7 @@ from math import lcm, prod
 from .._model.geometry import Role, ceil_div
 from .._model.problem import Problem
 from .._model.steps import Extent, only_adds
-from .route import route
+from .route import MAX_ORDINARY_TAPS, route
 
 _MIB = 2**20
 _SMALL = 48 * _MIB
@@ -32,16 +32,20 @@ def _copies_groups(problem: Problem) -> bool:
     if widths <= {32, 64} and route(problem).hopper:
         return False
     # Without that room, all that is left may be an engine that is 200 times slower.
-    return strided or (widths != {32} and any(width % 64 for width in widths))
+    return strided or g.taps > MAX_ORDINARY_TAPS or not (widths == {32} or widths <= {64, 128})
 
 
 def _copies_for_tf32(problem: Problem, operands: int) -> bool:
     """cuDNN's TF32 engines from before Hopper work on copies. They may be all that Hopper is
-    offered too, for a dilated layer and for a grouped or small wgrad."""
+    offered too, for a grouped or dilated layer, a large window or a small wgrad."""
     g = problem.geometry
+    dilated = g.rank > 1 and any(axis.dilation > 1 for axis in g.axes)
+    unusual = (dilated or g.taps > MAX_ORDINARY_TAPS) and not route(problem).hopper
     grouped = g.groups > 1 and not g.depthwise
-    dilated = g.rank > 1 and any(axis.dilation > 1 for axis in g.axes) and not route(problem).hopper
-    on_hopper_too = dilated or (problem.op == "wgrad" and (grouped or operands <= _SMALL))
+    if problem.op == "wgrad":
+        on_hopper_too = unusual or grouped or operands <= _SMALL
+    else:
+        on_hopper_too = unusual or (grouped and not route(problem).hopper)
     tf32 = problem.tensor_cores and problem.dtype.itemsize == 4 and not route(problem).stencil
     return tf32 and (problem.architecture.tf32_copies or on_hopper_too)
 

@@ -15,11 +15,13 @@ struct Quota {
   int compiled, precompiled;
 };
 
+constexpr int kFewPlans =
+    8;  // For a layer that cuDNN is unlikely to win, or where engines differ little.
+
 // Hopper's precompiled plans were the best for 99% of such layers in ten networks.
 bool is_ordinary(const Device& device, const Problem& p) {
-  bool on_tensor_cores = p.item_size() == 2 || (p.dtype == Dtype::kFloat32 && p.tf32);
   auto dilated = [](const Axis& axis) { return axis.dilation > 1; };
-  return device.architecture == 90 && on_tensor_cores && !p.wide(p.result()) && p.groups == 1 &&
+  return device.architecture == 90 && p.on_tensor_cores() && !p.wide(p.result()) && p.groups == 1 &&
          p.rank < 3 && p.channels % 8 == 0 && p.features % 8 == 0 &&
          std::none_of(p.axes.begin(), p.axes.end(), dilated);
 }
@@ -30,13 +32,13 @@ Quota timed_quota(Device& device, const Problem& p, bool fused, Rejections& reje
     return p.offers(family.name) && !family.candidates(device, p, rejections).empty();
   };
   if (p.families[0] == kBandedFamily.name && competes(kBandedFamily)) return {0, 0};
-  if (competes(kStencilFamily)) return {0, 8};
+  if (competes(kStencilFamily)) return {0, kFewPlans};
   // With a stride, cuDNN often beats hopper.cu even where that is expected to win.
   if (!p.strided() && !p.wide(p.result()) && p.favours(kHopperFamily.name) &&
       competes(kHopperFamily))
     return {0, 6};
   if (is_ordinary(device, p) && !fused)
-    return {p.op == Op::kWgrad && !p.small(), p.small() ? 8 : 24};
+    return {p.op == Op::kWgrad && !p.small(), p.small() ? kFewPlans : 24};
   if (p.small() || competes(kStreamedFamily)) return {2, 24};
   // The plans of a strided dgrad compile largely one at a time, however many cores there are.
   if (p.strided() && p.op == Op::kDgrad) return {2, 24};
@@ -140,15 +142,17 @@ std::vector<std::pair<Problem, std::string>> orientations(Problem row) {
   return {{column, std::string(kColumn)}, {row, ""}};
 }
 
-// Engine 0 would win by default, though the fallback list may hold one that is many times faster.
-bool ranks_only_the_last_resort(const std::vector<CudnnConfig>& configs) {
-  bool found = false;
+// Engine 0, or one without tensor cores, would win by default, though the fallback list may hold
+// one that is many times faster.
+bool fallbacks_may_win(const std::vector<CudnnConfig>& configs) {
+  bool ranked = false, only_engine_0 = true, tensor_cores[2] = {};
   for (const CudnnConfig& config : configs) {
-    if (config.list == CudnnList::kFallback) continue;
-    if (config.tag != "eng0") return false;
-    found = true;
+    bool fallback = config.list == CudnnList::kFallback;
+    tensor_cores[fallback] |= config.tensor_cores;
+    ranked |= !fallback;
+    only_engine_0 &= fallback || config.tag == "eng0";
   }
-  return found;
+  return ranked && (only_engine_0 || tensor_cores[true] > tensor_cores[false]);
 }
 
 // Empty if cuDNN is not to be asked.
@@ -173,7 +177,8 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
   for (const auto& [way, ending] : ways) {
     int64_t compiled = ceil_div(quota.compiled, ways.size()), precompiled = quota.precompiled;
     std::vector<CudnnConfig> configs = cudnn_configs(device, way, rejections);
-    bool falls_back = !kFused && ranks_only_the_last_resort(configs);
+    bool falls_back = !kFused && fallbacks_may_win(configs);
+    compiled = std::max<int64_t>(compiled, falls_back && quota.precompiled > kFewPlans);
     for (const CudnnConfig& config : configs) {
       bool timed = (config.list != CudnnList::kFallback || falls_back) &&
                    (config.compiles ? compiled : precompiled)-- > 0;

@@ -25,6 +25,7 @@ struct List {
 
 constexpr List kLists[] = {{CudnnList::kHeuristicA, "heuristic A"},
                            {CudnnList::kOneGroup, "heuristic A for one group"},
+                           {CudnnList::kTypical, "heuristic A for a typical layer"},
                            {CudnnList::kFallback, "fallback list"},
                            {CudnnList::kHeuristicB, "heuristic B"}};
 
@@ -49,6 +50,19 @@ void open_frontend() {
   [[maybe_unused]] static void* opened = fe::cudnn_dlhandle = library_handle(Library::kCudnn);
 }
 
+Problem one_group_of(Problem p) {
+  p.channels /= p.groups, p.features /= p.groups, p.groups = 1;
+  return p;
+}
+
+// The same pass and dtypes, in the middle of a ResNet.
+Problem typical_layer_like(Problem p, int groups) {
+  p.batch = 32, p.channels = p.features = 128, p.groups = groups;
+  for (int i = p.rank < 3; i < 3; ++i) p.axes[i] = {28, 28, 3, 1, 1, 1};
+  p.rank = std::max(p.rank, 2);
+  return p;
+}
+
 // What the heuristics are asked about: a handle's device, or else one that is only described.
 struct Card {
   cudnnHandle_t handle;
@@ -65,7 +79,10 @@ class Graph : public fe::graph::Graph {
     check(validate());
     check(build_operation_graph(card.handle));
     if (list == CudnnList::kOneGroup) {
-      borrow_configs_of_one_group(card);
+      borrow_configs(card, one_group_of(problem_));
+    } else if (list == CudnnList::kTypical) {
+      // With groups come older engines, which take more shapes.
+      for (int groups : {1, 4}) borrow_configs(card, typical_layer_like(problem_, groups));
     } else {
       check(create_execution_plans({heuristic_mode(list)}));
     }
@@ -109,16 +126,14 @@ class Graph : public fe::graph::Graph {
   }
 
  private:
-  void borrow_configs_of_one_group(const Card& card) {
-    Problem part = problem_;
-    part.channels /= part.groups, part.features /= part.groups, part.groups = 1;
-    Graph lender(part);
+  void borrow_configs(const Card& card, const Problem& other) {
+    Graph lender(other);
     lender.find_configs(card, CudnnList::kHeuristicA);
     for (int i = 0; i < lender.get_execution_plan_count(); ++i) {
       int64_t engine;
       std::unordered_map<fe::KnobType_t, int64_t> knobs;
       check(lender.get_engine_and_knobs_at_index(i, engine, knobs));
-      // An engine that takes no groups fails before it joins the list.
+      // An engine that cannot run this problem fails before it joins the list.
       int64_t listed = get_execution_plan_count();
       fe::error_t status = create_execution_plan(engine, knobs);
       if (get_execution_plan_count() > listed) check(status);
@@ -272,6 +287,12 @@ class CudnnPlan : public Engine {
   int64_t workspace_ = 0;
 };
 
+bool lacks_tensor_cores(const Problem& p, const std::vector<CudnnConfig>& configs) {
+  auto uses_them = [](const CudnnConfig& config) { return config.tensor_cores; };
+  return p.on_tensor_cores() && p.epilogue.empty() && !p.depthwise() &&
+         std::none_of(configs.begin(), configs.end(), uses_them);
+}
+
 std::vector<CudnnConfig> configs_on(const Card& card, int architecture, const Problem& problem,
                                     Rejections& rejections) {
   std::string family = problem.epilogue.empty() ? "cudnn" : "cudnn_fused";
@@ -283,6 +304,7 @@ std::vector<CudnnConfig> configs_on(const Card& card, int architecture, const Pr
   int64_t version = JCC_FUNCTION(kCudnn, cudnnGetVersion)();
   for (auto [list, label] : kLists) {
     if (list == CudnnList::kOneGroup && problem.groups == 1) continue;
+    if (list == CudnnList::kTypical && !lacks_tensor_cores(problem, configs)) continue;
     if (list == CudnnList::kHeuristicB && (forced.empty() || seen.count(forced))) continue;
     Graph graph(problem);
     try {

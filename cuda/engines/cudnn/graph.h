@@ -9,9 +9,11 @@ namespace jcc {
 inline bool runs_channel_first(const Problem& problem) { return problem.dtype == Dtype::kFloat64; }
 
 // Where configurations come from. For many grouped problems heuristic A offers nothing fast, though
-// what it offers for a single group runs them all. Heuristic B crashes on some problems in cuDNN
-// 9.19, so it is asked only for a forced engine that no other list has.
-enum class CudnnList { kHeuristicA, kOneGroup, kFallback, kHeuristicB };
+// what it offers for a single group runs them all. For about one large layer in fifty neither has a
+// tensor-core engine that fits the workspace, and then those of a typical layer are tried.
+// Heuristic B crashes on some problems in cuDNN 9.19, so it is asked only for a forced engine that
+// no other list has.
+enum class CudnnList { kHeuristicA, kOneGroup, kTypical, kFallback, kHeuristicB };
 
 struct CudnnConfig {
   std::string tag;  // The engine and its knobs, as "eng7_k2=1".

@@ -1,4 +1,4 @@
-"""Makes copies of large groups, which is what lax's `vmap` over weights had made groups of."""
+"""Makes copies of large groups that cuDNN serves badly, such as lax's `vmap` makes of weights."""
 
 import jax.numpy as jnp
 from jax import Array
