@@ -123,6 +123,7 @@ def test_a_layer_that_the_heuristic_overlooks_still_gets_tensor_cores():
         (square(64, 28, 192, 96, 5), "float32", "w"),
         (square(16, 56, 384, 384, 3, groups=2), "float32", "x"),
         (square(32, 127, 64, 64, 9, stride=4), "float32", "w"),
+        (Geometry(44, 768, 768, (Axis(49, 50, 128, pad_low=64),), 16), "float16", "y"),
         (Geometry(1, 768, 768, (Axis(16000, 16000, 15, pad_low=7),), 4), "bfloat16", "x"),
     ]
     calls = [call for one in overlooked for call in calls_on(90, bare_problem(*one))]

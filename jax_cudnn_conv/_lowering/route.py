@@ -185,12 +185,11 @@ def splits_groups(problem: Problem) -> bool:
     apart = problem.but(geometry=g.groups_as_copies())
     if problem.wide and g.group_channels >= _SLAB and _apart(apart):
         return True
-    strided = any(axis.stride > 1 for axis in g.axes)
     thin = g.group_channels < _THIN_GROUP and g.group_features >= _SLAB
-    slow = thin and (problem.dtype.itemsize == 4 or strided)
+    slow = thin and (problem.dtype.itemsize == 4 or any(axis.stride > 1 for axis in g.axes))
     # cuDNN may have no tensor-core engine at all for these.
     width = max(g.group_channels, g.group_features)
-    long = g.taps > MAX_ORDINARY_TAPS and width > (_SLAB if strided else _NARROW)
+    long = g.taps > MAX_ORDINARY_TAPS and width > _NARROW
     wide = problem.op == "wgrad" and g.taps > 1 and width > _MAX_GROUP_WIDTH
     return (slow or long or wide) and runs_each_copy(apart)
 

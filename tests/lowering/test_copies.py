@@ -51,8 +51,15 @@ def test_copies_share_one_workspace():
         assert wanted <= int(slices) * int(share) < wanted + int(slices)
 
 
-def test_large_thin_groups_become_copies(backend):
-    case = Block((2, 20, 20, 12), (8, 8), 96, 4, groups=3, bias="sample", precision="default")
+@pytest.mark.parametrize(
+    "case",
+    [
+        Block((2, 20, 20, 12), (8, 8), 96, 4, groups=3, bias="sample", precision="default"),
+        Block((2, 6, 5, 144), (7, 7), 144, groups=2, dtype="bfloat16"),
+    ],
+    ids=["thin", "long"],
+)
+def test_large_groups_that_cudnn_serves_badly_become_copies(backend, case):
     with as_if_copies_were_large():
         problems = map(json.loads, problems_in(cuda_text(case.step, *case.inputs())))
         assert {p.get("groups", 1) for p in problems} == {1}

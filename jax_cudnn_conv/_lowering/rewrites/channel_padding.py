@@ -5,16 +5,25 @@ from functools import partial
 from jax import Array
 
 from ..._model.problem import Problem
-from ..route import route
+from ..route import MAX_ORDINARY_TAPS, route
 from .restatement import Restatement, pad_axes
+
+_TILE = 64
+
+
+def _multiple_of_features(problem: Problem) -> int:
+    """Otherwise cuDNN has only its last resort for a long 16-bit window with groups of 48."""
+    g = problem.geometry
+    long = problem.op == "fprop" and problem.dtype.itemsize == 2 and g.taps > MAX_ORDINARY_TAPS
+    return _TILE if long and g.groups > 1 and g.group_features > _TILE // 2 else problem.vector
 
 
 def pad_channels(problem: Problem) -> Restatement | None:
     g = problem.geometry
     if route(problem).stencil or not problem.tensor_cores or (g.depthwise and g.groups > 1):
         return None
-    vector = problem.vector
-    more_channels, more_features = -g.group_channels % vector, -g.group_features % vector
+    more_channels = -g.group_channels % problem.vector
+    more_features = -g.group_features % _multiple_of_features(problem)
     if not (more_channels or more_features):
         return None
 
