@@ -44,6 +44,7 @@ from .objects import with_params, with_routed_methods
 from .pools import replace_pools
 from .prologue import take_concatenation, take_input_activation, take_padding
 from .rules import Rules, bind_with_rules
+from .running_sums import cut_running_sums
 from .templates import known_rule_sources
 from .upsampling import take_upsampling
 from .weights import take_weights
@@ -84,6 +85,7 @@ def substitute(implementation: str | None, jaxpr: Any, tangents: int = 0) -> Any
     links = Links(flow, layers if implementation is None else ())
     changes |= replace_channel_norms(flow, frames)
     changes |= replace_norms(flow, frames, links) | replace_pools(flow, frames)
+    changes |= cut_running_sums(flow, layers if implementation is None else (), changes)
     for layer in layers:
         run = noted(partial(_run_layer, layer, implementation), flow, layer)
         new = defer(flow.eqns[layer.anchor], run, invars=layer.inputs, outvars=layer.outputs)

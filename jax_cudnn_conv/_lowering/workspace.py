@@ -40,12 +40,10 @@ def _copies_for_tf32(problem: Problem, operands: int) -> bool:
     offered too, for a grouped or dilated layer, a large window or a small wgrad."""
     g = problem.geometry
     dilated = g.rank > 1 and any(axis.dilation > 1 for axis in g.axes)
-    unusual = (dilated or g.taps > MAX_ORDINARY_TAPS) and not route(problem).hopper
     grouped = g.groups > 1 and not g.depthwise
-    if problem.op == "wgrad":
-        on_hopper_too = unusual or grouped or operands <= _SMALL
-    else:
-        on_hopper_too = unusual or (grouped and not route(problem).hopper)
+    small = problem.op == "wgrad" and operands <= _SMALL
+    unusual = dilated or grouped or small or g.taps > MAX_ORDINARY_TAPS
+    on_hopper_too = unusual and not route(problem).hopper
     tf32 = problem.tensor_cores and problem.dtype.itemsize == 4 and not route(problem).stencil
     return tf32 and (problem.architecture.tf32_copies or on_hopper_too)
 

@@ -151,3 +151,17 @@ def test_a_layer_with_an_activation_leaves_the_sums_to_a_pass():
         return norms.normalised(jax.nn.relu(conv(x, w)), (0, 1, 2)).astype(x.dtype)
 
     assert not any("moments" in p for p in calls_of(block, *inputs(32, "bfloat16")))
+
+
+@pytest.mark.parametrize(("layers", "cuts"), [(3, 0), (4, 2), (6, 4)])
+def test_a_long_sum_of_skips_is_written_as_it_goes(gpu_lowering, layers, cuts):
+    def wavenet(x, w):
+        skips = []
+        for _ in range(layers):
+            skips.append(conv(jnp.sin(x), w))
+            x *= skips[-1]
+        return sum(skips[1:], skips[0])
+
+    eqns = jax.make_jaxpr(jcc.accelerate(wavenet))(*inputs()).eqns
+    assert [eqn.primitive.name for eqn in eqns].count("optimization_barrier") == cuts
+    assert_same(wavenet, *inputs())
