@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
@@ -142,12 +143,13 @@ def _prepare(
     """Each contender tunes itself by timing, so they take turns."""
     cores, keys = os.cpu_count() or 1, list(product(layers, PASSES))
     with ThreadPoolExecutor(cores) as pool:
-        programs = {"ours": pool.map(lambda key: compile_step(key[0], "ours", key[1]), keys)}
-        programs |= {"lax": lax.compile(keys)} if lax else {}
+        ours = pool.map(lambda key: compile_step(key[0], "ours", key[1]), keys)
+        programs = {"ours": ours, "lax": lax.compile(keys) if lax else []}
         steps = {
             (layer.name, contender, which): step
             for contender, compiled in programs.items()
             for (layer, which), step in zip(keys, compiled)
+            if step
         }
     with ThreadPoolExecutor(min(cores, 6)) as pool:
         list(pool.map(lambda layer: tune(layer, steps, noise), layers))
@@ -165,7 +167,6 @@ def run(
 ) -> tuple[Rates, list[Result]]:
     rates, noise = measure_rates(), noise_pool()
     torch = TorchWorkers(with_torch, os.cpu_count() or 1)
-    lax = None if alone else LaxCompilers()
     device = jax.devices()[0].device_kind
     print(
         f"{device}: {rates.flops / 1e12:.0f} TFLOP/s, {rates.bytes / 1e12:.2f} TB/s; microseconds"
@@ -174,12 +175,13 @@ def run(
     print(f"{'fwd | train':18} |{heads}  vs lax |{heads}  vs lax | error", flush=True)
     steps: dict[Any, Any] = {}
     results = []
-    for first in range(0, len(layers), _LAYERS_AT_ONCE):
-        some = layers[first : first + _LAYERS_AT_ONCE]
-        steps |= _prepare(some, lax, noise, torch)
-        for layer in some:
-            results.append(measure(layer, steps, noise, rates, torch))
-            print(_line(results[-1]), flush=True)
+    with closing(LaxCompilers()) as lax:
+        for first in range(0, len(layers), _LAYERS_AT_ONCE):
+            some = layers[first : first + _LAYERS_AT_ONCE]
+            steps |= _prepare(some, None if alone else lax, noise, torch)
+            for layer in some:
+                results.append(measure(layer, steps, noise, rates, torch))
+                print(_line(results[-1]), flush=True)
     print(summary(results), flush=True)
     for layer in layers if profile else ():
         with jax.enable_x64(layer.dtype == "float64"):

@@ -11,9 +11,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from ..timing import interleaved
+from ..worker import Worker, WorkerError
 from .contenders import can_run
 from .record import Record, best_lax
-from .worker import Worker, WorkerError
 
 _SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 # The usual allocator would keep all that XLA's autotuner has ever used.

@@ -10,10 +10,9 @@ from .geometry import Geometry
 # Without tensor cores, fewer take about as long as a launch, and ours cost the host less.
 _MIN_PRODUCTS = {"float32": 2**24, "float64": 2**19}
 _MIN_TRANSFORMED_WIDTH = 16
-# For an FFT to beat TF32: the window, the products of each output, and all of them.
-_MIN_TRANSFORMED_TAPS = 49
-_MIN_TRANSFORMED_DEPTH = 3000
-_MIN_TRANSFORMED_PRODUCTS = 2**30
+# They beat TF32 from these taps and channels, in a 2D layer with no groups and this many products.
+_TRANSFORMS_BEAT_TF32 = ((64, 32), (25, 256))
+_MIN_TF32_PRODUCTS = 2**30
 
 
 def why_lax_wins(g: Geometry, dtype: jnp.dtype, tensor_cores: bool) -> str | None:
@@ -23,11 +22,10 @@ def why_lax_wins(g: Geometry, dtype: jnp.dtype, tensor_cores: bool) -> str | Non
     width = min(g.group_channels, g.group_features)
     unstrided = all(axis.stride == 1 for axis in g.axes)
     if tensor_cores:
-        long = g.taps >= _MIN_TRANSFORMED_TAPS and g.taps * width >= _MIN_TRANSFORMED_DEPTH
-        plain = unstrided and g.rank < 3 and all(axis.dilation == 1 for axis in g.axes)
-        if long and plain and width >= _MIN_TRANSFORMED_WIDTH:
-            large = products >= _MIN_TRANSFORMED_PRODUCTS
-            return "lax's FFT is faster for a large float32 window" if large else None
+        plain = unstrided and g.rank == 2 and all(axis.dilation == 1 for axis in g.axes)
+        large = any(g.taps >= taps and width >= least for taps, least in _TRANSFORMS_BEAT_TF32)
+        if plain and large and g.groups == g.copies == 1 and products >= _MIN_TF32_PRODUCTS:
+            return "lax's Winograd and FFT algorithms are faster for this float32 window"
     elif products >= _MIN_PRODUCTS[dtype.name]:
         if dtype == jnp.float64 and g.copies == 1 and (unstrided or g.depthwise):
             return "lax runs the same float64 engines, with fewer copies"

@@ -12,8 +12,8 @@ from benchmarks import networks
 from benchmarks.models import inputs, jax_runner, programs, race
 from benchmarks.models.__main__ import main
 from benchmarks.models.step import first_gradients
-from benchmarks.models.worker import WorkerError
 from benchmarks.networks.workload import Workload, regression, squared_error
+from benchmarks.worker import WorkerError
 
 MILLISECONDS = {"ours": 2, "lax": 6, "lax_fused": 5}
 

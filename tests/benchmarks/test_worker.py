@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from benchmarks.models.worker import Worker, WorkerError
+from benchmarks.worker import Worker, WorkerError
 
 
 @pytest.fixture

@@ -82,7 +82,7 @@ def test_exact_float32_stays_in_lax_where_it_can_be_transformed(window, stride, 
     assert problem.but(precision=lax.Precision.HIGHEST).lax_reason == reason
 
 
-FFT = "lax's FFT is faster for a large float32 window"
+FFT = "lax's Winograd and FFT algorithms are faster for this float32 window"
 SAME_ENGINES = "lax runs the same float64 engines, with fewer copies"
 
 
@@ -92,7 +92,8 @@ SAME_ENGINES = "lax runs the same float64 engines, with fewer copies"
         (square(64, 9), "float32", FFT),
         (square(64, 9), "bfloat16", None),
         (square(64, 9, 64), "float32", None),
-        (square(256, 5), "float32", None),
+        (square(256, 5), "float32", FFT),
+        (square(128, 7), "float32", None),
         (square(32), "float64", SAME_ENGINES),
         (Geometry(2, 16, 16, (Axis(1001, 219, 128, 4),), 16), "float64", SAME_ENGINES),
         (Geometry(16, 64, 32, (Axis(112, 55, 4, 2),) * 2), "float64", None),
