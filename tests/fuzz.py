@@ -263,6 +263,13 @@ def _failure(seed):
     return None
 
 
+# Compiling takes the time, so XLA times nothing and uses its older emitters for the CPU.
+QUICK_XLA_FLAGS = (
+    "--xla_gpu_autotune_level=0"
+    " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+)
+
+
 def failures(seeds, jobs, attempt=_failure):
     """Yields None or a report for each seed. Each job has a process, so a crash has a seed."""
     own = threading.local()
@@ -291,6 +298,7 @@ def main(doc=__doc__, attempt=_failure, module="tests.fuzz"):
     parser.add_argument("--jobs", type=int, default=1, help="processes, which share the GPU")
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("XLA_FLAGS", QUICK_XLA_FLAGS)
     failed, seeds = 0, range(args.first, args.first + args.count)
     for done, failure in enumerate(failures(seeds, args.jobs, attempt), 1):
         if failure:

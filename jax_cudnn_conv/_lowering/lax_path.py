@@ -26,9 +26,22 @@ def convolve(
         return run_restated(problem, restated, a, b, operands, partial(convolve, widen=widen))
     dtype = sum_dtype(problem.dtype) if widen or problem.wide else problem.dtype
     a, b = a.astype(dtype), b.astype(dtype)
-    linear = partial(_linear, problem)
+    as_product = problem.geometry.is_product and jnp.issubdtype(dtype, jnp.floating)
+    linear = partial(_product if as_product else _linear, problem)
     stacked = linear(a[0], b[0])[None] if len(a) == 1 else jax.vmap(linear)(a, b)
     return finish_epilogue(problem, 0, [stacked], operands)
+
+
+def _product(problem: Problem, a: Array, b: Array) -> Array:
+    """XLA gives a 1x1 convolution to cuDNN, which is slower than cuBLAS without tensor cores."""
+    positions = tuple(range(a.ndim - 1))
+    if problem.op == "wgrad":
+        summed = positions, positions
+    else:
+        b, summed = b.reshape(b.shape[-2:]), ((a.ndim - 1,), (int(problem.op == "dgrad"),))
+    dtype = jnp.promote_types(a.dtype, problem.result_dtype)
+    result = lax.dot_general(a, b, (summed, ((), ())), problem.precision, dtype)
+    return result.reshape(problem.result_shape[1:])
 
 
 def _linear(problem: Problem, a: Array, b: Array) -> Array:

@@ -77,7 +77,12 @@ def route(problem: Problem) -> Route:
     if not lead and problem.architecture.tma_and_wgmma:
         outsiders = ("hopper",) * problem.large + ("streamed",)
     cudnn = _CUDNN * (problem.dtype.name in problem.architecture.cudnn_dtypes)
-    return Route(stencil, hopper, apart, (*lead, *_COMPOSED, *cudnn, *outsiders, "direct"))
+    families = (*lead, *_COMPOSED, *cudnn, *outsiders, "direct")
+    if outsiders and (problem.options.deterministic or not problem.options.autotune):
+        # Ours usually beat the first of cuDNN's bare plans, and a pass for the steps after it.
+        first = ("hopper",) * (problem.large and bool(problem.epilogue))
+        families = tuple(dict.fromkeys((*first, *_COMPOSED[:-1], "streamed", *families)))
+    return Route(stencil, hopper, apart, families)
 
 
 def _suits_stencil(problem: Problem) -> bool:
@@ -187,11 +192,11 @@ def splits_groups(problem: Problem) -> bool:
         return True
     thin = g.group_channels < _THIN_GROUP and g.group_features >= _SLAB
     slow = thin and (problem.dtype.itemsize == 4 or any(axis.stride > 1 for axis in g.axes))
-    # cuDNN may have no tensor-core engine at all for these.
+    # cuDNN may have no 16-bit tensor-core engine at all for these.
     width = max(g.group_channels, g.group_features)
     long = g.taps > MAX_ORDINARY_TAPS and width > _NARROW
     wide = problem.op == "wgrad" and g.taps > 1 and width > _MAX_GROUP_WIDTH
-    return (slow or long or wide) and runs_each_copy(apart)
+    return (slow or ((long or wide) and problem.dtype.itemsize == 2)) and runs_each_copy(apart)
 
 
 def fuses_input_steps(problem: Problem) -> bool:

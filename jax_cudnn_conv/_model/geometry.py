@@ -69,6 +69,13 @@ class Geometry:
         return self.groups == self.channels
 
     @property
+    def is_product(self) -> bool:
+        """Whether it is x times a matrix."""
+        return self.groups == 1 and all(
+            (a.window, a.stride, a.pad_low, a.x) == (1, 1, 0, a.y) for a in self.axes
+        )
+
+    @property
     def pads_with_x(self) -> bool:
         return any(axis.mode != ZEROS for axis in self.axes)
 

@@ -16,7 +16,7 @@ _MIN_TF32_PRODUCTS = 2**30
 
 
 def why_lax_wins(g: Geometry, dtype: jnp.dtype, tensor_cores: bool) -> str | None:
-    if dtype.name not in _MIN_PRODUCTS or g.taps == 1:
+    if dtype.name not in _MIN_PRODUCTS:
         return None
     products = g.size("y") * g.taps * g.group_channels
     width = min(g.group_channels, g.group_features)
@@ -27,8 +27,10 @@ def why_lax_wins(g: Geometry, dtype: jnp.dtype, tensor_cores: bool) -> str | Non
         if plain and large and g.groups == g.copies == 1 and products >= _MIN_TF32_PRODUCTS:
             return "lax's Winograd and FFT algorithms are faster for this float32 window"
     elif products >= _MIN_PRODUCTS[dtype.name]:
+        if g.is_product:
+            return "without tensor cores, a 1x1 layer is faster as a matrix product"
         if dtype == jnp.float64 and g.copies == 1 and (unstrided or g.depthwise):
             return "lax runs the same float64 engines, with fewer copies"
-        if unstrided and width >= _MIN_TRANSFORMED_WIDTH:
+        if unstrided and g.taps > 1 and width >= _MIN_TRANSFORMED_WIDTH:
             return "without tensor cores, lax's Winograd and FFT algorithms are faster"
     return None

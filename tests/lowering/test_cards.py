@@ -83,6 +83,7 @@ def test_exact_float32_stays_in_lax_where_it_can_be_transformed(window, stride, 
 
 
 FFT = "lax's Winograd and FFT algorithms are faster for this float32 window"
+PRODUCT = "without tensor cores, a 1x1 layer is faster as a matrix product"
 SAME_ENGINES = "lax runs the same float64 engines, with fewer copies"
 
 
@@ -109,7 +110,7 @@ def test_what_lax_runs_faster_has_a_reason_unless_it_is_steered(geometry, dtype,
     ("capability", "geometry", "dtype", "reason"),
     [
         (75, square(64), "float16", None),
-        (75, square(64, 1), "float32", None),
+        (75, square(64, 1), "float32", PRODUCT),
         (75, square(64), "float32", TRANSFORMS),
         (75, square(64), "bfloat16", "cuDNN has no fast bfloat16 engines on sm_75"),
         (75, square(64, groups=64), "bfloat16", None),
@@ -157,6 +158,12 @@ def test_results_are_right_by_each_route(cpu_custom_calls, capability, case, ope
     with as_if_on(capability), as_if_large():
         case.check()
     assert {problem["op"] for problem, _ in stand_in.calls} == operations
+
+
+@pytest.mark.parametrize(("window", "convolutions"), [(3, {"convolution": 3}), (1, {})])
+def test_a_layer_that_lax_wins_has_none_of_our_calls(window, convolutions):
+    case = Case((8, 32, 32, 64), (window,) * 2, 64, activation="relu", precision="highest")
+    assert cuda_calls(case.step, *case.inputs()) == convolutions
 
 
 def test_cudnn_by_name_is_an_error_where_it_has_no_engine():

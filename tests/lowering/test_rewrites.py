@@ -97,6 +97,16 @@ REWRITTEN = {
     ),
     "dead_taps": (Case((2, 6, 20, 8), (3, 3), 8, dilation=12), "fprop", {"window": [1, 3]}),
     "merge_groups": (Case((2, 6, 5, 96), (3, 3), 48, groups=24, **FAST), "fprop", {"groups": 3}),
+    "merge_for_hopper": (
+        Case((2, 6, 5, 48), (3, 3), 48, groups=12, **HALF),
+        "fprop",
+        {"groups": 3},
+    ),
+    "dilated_3d_as_it_is": (
+        Case((1, 11, 11, 11, 8), (3, 3, 3), 8, dilation=9, **FAST, **CUDNN),
+        "fprop",
+        {"dilation": [9, 9, 9]},
+    ),
     "uneven_padding": (
         Case((2, 8, 8, 8), (3, 3), 8, 2, dtype="float64"),
         "fprop",

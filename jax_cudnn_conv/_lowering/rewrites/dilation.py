@@ -13,6 +13,7 @@ from .restatement import Restatement, pad_axes
 # By rank, the reach up to which cuDNN's fast engines take a dilated window as it is.
 _FAST_REACH = {1: 128, 2: 128, 3: 16}
 _WIDE = 64
+_MAX_GROWTH = 2  # Of y, by padding. Beyond it an fprop is faster in cuDNN's older engines.
 
 
 def undilate(problem: Problem) -> Restatement | None:
@@ -26,7 +27,11 @@ def undilate(problem: Problem) -> Restatement | None:
         free = not any(size % axis.dilation for size in (axis.x, axis.y, axis.pad_low))
         slow = too_far or (problem.op == "wgrad" and not route(problem).hopper)
         return _residues_as_columns(g) if free or slow else None
-    return _residues_as_samples(g, periods) if too_far else None
+    if not too_far:
+        return None
+    restatement = _residues_as_samples(g, periods)
+    padded = restatement.geometry.size("y") > _MAX_GROWTH * g.size("y")
+    return None if padded and problem.op == "fprop" and problem.tensor_cores else restatement
 
 
 def _lacks_engines(problem: Problem) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..._model.problem import Problem
+from ..route import route
 from .restatement import Restatement
 
 # Wider groups are no faster, and aligned ones up to twice this are better than unaligned ones.
@@ -21,9 +22,10 @@ def merge_groups(problem: Problem) -> Restatement | None:
         return None
     widest = max(g.group_channels, g.group_features)
 
-    def merit(count: int) -> tuple[bool, bool, int]:
+    def merit(count: int) -> tuple[bool, bool, bool, int]:
         aligned = all(count * n % problem.vector == 0 for n in (g.group_channels, g.group_features))
-        return aligned, count * widest <= _WIDTH, count
+        ours = route(problem.but(geometry=g.but(groups=g.groups // count))).hopper
+        return aligned, ours, count * widest <= _WIDTH, count
 
     counts = [n for n in range(1, 2 * _WIDTH // widest + 1) if g.groups % n == 0]
     merged = max(counts, key=merit, default=1)
