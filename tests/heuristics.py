@@ -123,13 +123,18 @@ def test_a_layer_that_the_heuristic_overlooks_still_gets_tensor_cores():
         (square(64, 28, 192, 96, 5), "float32", "w"),
         (square(16, 56, 384, 384, 3, groups=2), "float32", "x"),
         (square(32, 127, 64, 64, 9, stride=4), "float32", "w"),
+        (square(64, 28, 10, 1280, 3, groups=10), "bfloat16", "x"),
+        (square(8, 129, 64, 64, 3, dilation=24), "float32", "x"),
+        (Geometry(2, 1024, 1024, (Axis(1001, 1001, 16, 1, 2, 15),)), "float32", "x"),
+        (Geometry(128, 512, 1024, (Axis(200, 200, 1),), 8), "bfloat16", "x"),
         (Geometry(44, 768, 768, (Axis(49, 50, 128, pad_low=64),), 16), "float16", "y"),
         (Geometry(1, 768, 768, (Axis(16000, 16000, 15, pad_low=7),), 4), "bfloat16", "x"),
     ]
     calls = [call for one in overlooked for call in calls_on(90, bare_problem(*one))]
     assert len(calls) == len(overlooked)
     for call, (engines, _) in zip(calls, cudnn_engines(90, calls)):
-        assert any(e["tensor_cores"] and e["list"] != FALLBACK for e in engines), call
+        ranked = any(e["tensor_cores"] and e["list"] != FALLBACK for e in engines)
+        assert ranked or has_our_kernel(call, 90), call
 
 
 def test_hoppers_workspace_would_leave_an_a100_without_tf32():

@@ -89,7 +89,7 @@ def _suits_stencil(problem: Problem) -> bool:
     g = problem.geometry
     if problem.implementation is not None or problem.dtype == jnp.float64:
         return False
-    if g.depthwise and (g.groups > 1 or g.features <= _MAX_THIN):
+    if problem.channelwise or (g.channels == 1 and g.features <= _MAX_THIN):
         return True
     thin, wide = sorted((g.channels, g.features))
     if g.groups > 1 or g.copies > 1 or thin > _MAX_THIN:
@@ -144,7 +144,7 @@ def _hopper_can_take(problem: Problem, taps: int = _MAX_HOPPER_TAPS) -> bool:
         and problem.large
         and not _forces_stencil(problem)
         and (problem.dtype.itemsize == 2 or (problem.tensor_cores and g.copies == 1))
-        and not (_suits_stencil(problem) or (g.groups > 1 and g.depthwise))
+        and not (_suits_stencil(problem) or problem.channelwise)
         and (g.groups == 1 or g.group_channels % 16 == g.group_features % 16 == 0)
         and g.taps <= taps
         and all(axis.stride <= _MAX_HOPPER_STRIDE for axis in g.axes)
@@ -175,7 +175,7 @@ def _apart(problem: Problem) -> bool:
 def runs_each_copy(problem: Problem) -> bool:
     """Whether copies run one after another, rather than as the groups of one convolution."""
     g = problem.geometry
-    if g.copies == 1 or (g.depthwise and g.groups > 1) or _apart(problem):
+    if g.copies == 1 or problem.channelwise or _apart(problem):
         return False
     moved = (g.size("x") + g.size("y")) * problem.dtype.itemsize
     products = g.size("y") * g.taps * g.group_channels
@@ -185,13 +185,15 @@ def runs_each_copy(problem: Problem) -> bool:
 def splits_groups(problem: Problem) -> bool:
     """Whether groups are so badly served that moving them apart, a pass each way, is worth it."""
     g = problem.geometry
-    if g.groups == 1 or g.depthwise or not problem.tensor_cores or _suits_hopper(problem):
+    if g.groups == 1 or problem.channelwise or not problem.tensor_cores or _suits_hopper(problem):
         return False
     apart = problem.but(geometry=g.groups_as_copies())
     if problem.wide and g.group_channels >= _SLAB and _apart(apart):
         return True
     thin = g.group_channels < _THIN_GROUP and g.group_features >= _SLAB
-    slow = thin and (problem.dtype.itemsize == 4 or any(axis.stride > 1 for axis in g.axes))
+    slow = thin and (
+        g.depthwise or problem.dtype.itemsize == 4 or any(axis.stride > 1 for axis in g.axes)
+    )
     # cuDNN may have no 16-bit tensor-core engine at all for these.
     width = max(g.group_channels, g.group_features)
     long = g.taps > MAX_ORDINARY_TAPS and width > _NARROW

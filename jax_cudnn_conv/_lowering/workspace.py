@@ -12,6 +12,7 @@ _SMALL = 48 * _MIB
 _PARTIAL_SUMS = 4 * _MIB
 _MAX_PARTIAL_ROWS = 1024
 _PART_ALIGNMENT = 256
+_MAX_HALO_DILATION = 4  # Beyond it a tile of hopper.cu may not fit with its halo.
 
 
 def _bytes(problem: Problem, role: Role) -> int:
@@ -25,25 +26,26 @@ def _room_for(problem: Problem, role: Role) -> int:
 def _copies_groups(problem: Problem) -> bool:
     """Whether cuDNN's good engines may need copies of each group, padded to whole tiles."""
     g = problem.geometry
-    if g.groups == 1 or g.depthwise:
+    if g.groups == 1 or problem.channelwise:
         return False
     strided = any(axis.stride > 1 for axis in g.axes)
     widths = {g.group_channels, g.group_features}
     if widths <= {32, 64} and route(problem).hopper:
         return False
     # Without that room, all that is left may be an engine that is 200 times slower.
-    return strided or g.taps > MAX_ORDINARY_TAPS or not (widths == {32} or widths <= {64, 128})
+    return strided or g.taps > MAX_ORDINARY_TAPS or widths not in ({32}, {64}, {128})
 
 
 def _copies_for_tf32(problem: Problem, operands: int) -> bool:
     """cuDNN's TF32 engines from before Hopper work on copies. They may be all that Hopper is
-    offered too, for a grouped or dilated layer, a large window or a small wgrad."""
+    offered too, for a grouped or dilated layer, a large window or stride, or a small wgrad."""
     g = problem.geometry
-    dilated = g.rank > 1 and any(axis.dilation > 1 for axis in g.axes)
-    grouped = g.groups > 1 and not g.depthwise
+    dilation = max(axis.dilation for axis in g.axes)
+    grouped = g.groups > 1 and not problem.channelwise
     small = problem.op == "wgrad" and operands <= _SMALL
-    unusual = dilated or grouped or small or g.taps > MAX_ORDINARY_TAPS
-    on_hopper_too = unusual and not route(problem).hopper
+    far = problem.op == "dgrad" and any(axis.stride > 2 for axis in g.axes)
+    unusual = dilation > 1 or grouped or small or far or g.taps > MAX_ORDINARY_TAPS
+    on_hopper_too = unusual and (not route(problem).hopper or dilation > _MAX_HALO_DILATION)
     tf32 = problem.tensor_cores and problem.dtype.itemsize == 4 and not route(problem).stencil
     return tf32 and (problem.architecture.tf32_copies or on_hopper_too)
 

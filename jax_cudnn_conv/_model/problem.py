@@ -22,6 +22,7 @@ LARGE_PIXELS = 2**15
 LARGE_RESULT = 2**22  # A tile of streamed.cu for each multiprocessor.
 # The depthwise layers for which stencil.cu has a kernel in every pass, and so needs no cuDNN.
 _MAX_LONE_MULTIPLIER = 2
+_MAX_MULTIPLIER = 32
 
 # One trilinear form gives all three: each makes one of x, w and y from the other two.
 _ROLES: dict[Op, tuple[Role, Role, Role]] = {
@@ -82,6 +83,14 @@ class Problem:
     def tensor_cores(self) -> bool:
         exact = self.dtype == jnp.float32 and self.precision == lax.Precision.HIGHEST
         return self.dtype.name in self.architecture.tensor_cores and not exact
+
+    @property
+    def channelwise(self) -> bool:
+        """Whether it runs as a depthwise layer. With many features for each channel, as in an
+        ensemble's stem for grey images, it is faster as one with groups."""
+        g = self.geometry
+        few = g.group_features <= _MAX_MULTIPLIER or not self.tensor_cores
+        return g.depthwise and g.groups > 1 and few
 
     @property
     def vector(self) -> int:

@@ -56,8 +56,9 @@ def test_copies_share_one_workspace():
     [
         Block((2, 20, 20, 12), (8, 8), 96, 4, groups=3, bias="sample", precision="default"),
         Block((2, 6, 5, 144), (7, 7), 144, groups=2, dtype="bfloat16"),
+        Block((2, 6, 5, 3), (3, 3), 192, groups=3, dtype="bfloat16"),
     ],
-    ids=["thin", "long"],
+    ids=["thin", "long", "multiplier"],
 )
 def test_large_groups_that_cudnn_serves_badly_become_copies(backend, case):
     with as_if_copies_were_large():

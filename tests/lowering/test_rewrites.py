@@ -71,6 +71,11 @@ REWRITTEN = {
     ),
     "pad_groups": (Case((2, 7, 70), (3,), 66, groups=2, **FAST), "wgrad", {"channels": 72}),
     "pad_long_groups": (Case((2, 9, 96), (40,), 96, groups=2, **HALF), "fprop", {"features": 128}),
+    "pad_multiplier": (
+        Case((2, 6, 7, 3), (3, 3), 192, groups=3, **HALF),
+        "dgrad",
+        {"channels": 24, "isolated_groups": True},
+    ),
     "stem": (Case((2, 23, 33, 3), (7, 7), 64, 2, **FAST), "fprop", {"strides": [1, 1]}),
     "depth_to_space": (
         Case((2, 6, 7, 64), (5, 4), 6, 2, transposed=True, activation="silu", **FAST),

@@ -20,7 +20,7 @@ def _multiple_of_features(problem: Problem) -> int:
 
 def pad_channels(problem: Problem) -> Restatement | None:
     g = problem.geometry
-    if route(problem).stencil or not problem.tensor_cores or (g.depthwise and g.groups > 1):
+    if route(problem).stencil or not problem.tensor_cores or problem.channelwise:
         return None
     more_channels = -g.group_channels % problem.vector
     more_features = -g.group_features % _multiple_of_features(problem)
@@ -36,6 +36,7 @@ def pad_channels(problem: Problem) -> Restatement | None:
         g.but(
             channels=g.channels + g.groups * more_channels,
             features=g.features + g.groups * more_features,
+            isolated_groups=g.isolated_groups or (g.depthwise and g.groups > 1),
         ),
         x=pad_x,
         w=lambda w: pad_y(pad_axes(w, w.ndim - 2, [(0, more_channels)])),
