@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..networks import NETWORKS
 from . import report
-from .contenders import CONTENDERS
+from .contenders import CHOICES, CONTENDERS
 from .race import Race
 from .record import Record, timed
 
@@ -18,6 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("names", nargs="*", help=f"of {', '.join(NETWORKS)} (default: all)")
     add("--contenders", nargs="*", choices=CONTENDERS, default=CONTENDERS, help="default: all")
+    add("--engines", choices=CHOICES, default="tuned", help="how ours chooses them")
     add("--reuse", type=Path, metavar="FOLDER", help="keep compiled programs here; they are code")
     add("--stored", type=Path, metavar="JSON", help="take the other contenders' results from here")
     add("--json", type=Path, help="write the results here, as they come")
@@ -63,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = (args.reuse or Path(scratch, "programs")).resolve()
-        race = Race(networks, contenders, record, folder, Path(scratch))
+        race = Race(networks, contenders, record, folder, Path(scratch), args.engines)
         race.run(args.jobs, args.compile_seconds)
     if args.kernels:
         print(report.longest_kernels(record.rows, args.kernels))

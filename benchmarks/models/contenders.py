@@ -1,5 +1,7 @@
 """The ways of running a network that are compared."""
 
+from typing import Any
+
 from ..torch_networks import TWINS
 
 # With their options for XLA's compiler.
@@ -11,6 +13,12 @@ JAX_CONTENDERS: dict[str, dict[str, bool]] = {
         # Acts on float16 alone, so it does not earn a contender of its own.
         "xla_gpu_use_runtime_fusion": True,
     },
+}
+# How ours chooses its engines, as `jcc.options`.
+CHOICES: dict[str, dict[str, Any]] = {
+    "tuned": {},
+    "by_rule": {"autotune": False},
+    "deterministic": {"deterministic": True},
 }
 LAX_CONTENDERS = ("lax", "lax_fused")
 CONTENDERS = (*JAX_CONTENDERS, "torch")

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import serialize_executable
 
+import jax_cudnn_conv as jcc
+
 from .. import networks
-from .contenders import JAX_CONTENDERS
+from .contenders import CHOICES, JAX_CONTENDERS
 from .kernels import Instructions, instructions_of
 from .step import Carry, argument_types, jitted_step
 
@@ -25,12 +27,13 @@ class Program(NamedTuple):
 
 
 def compile_step(
-    network: str, tiny: bool, contender: str, folder: Path
+    network: str, tiny: bool, contender: str, folder: Path, choice: str = "tuned"
 ) -> tuple[Path, float | None]:
     """The program's file, and the seconds that it took to make if it was not there already."""
     start = time.perf_counter()
     workload = networks.build(network, tiny)
-    lowered = jitted_step(workload, contender == "ours").lower(*argument_types(workload))
+    with jcc.options(**CHOICES[choice]):
+        lowered = jitted_step(workload, contender == "ours").lower(*argument_types(workload))
     options, device = JAX_CONTENDERS[contender], jax.devices()[0]
     key = (
         lowered.as_text(),

@@ -30,7 +30,9 @@ class Race:
         record: Record,
         folder: Path,
         scratch: Path,
+        choice: str = "tuned",
     ) -> None:
+        self._choice = choice
         self._networks, self._contenders, self._record = networks, contenders, record
         self._folder, self._scratch, self._tiny = folder, scratch, record.tiny
         self._start = self._deadline = time.monotonic()
@@ -123,7 +125,7 @@ class Race:
             else:
                 runner = self._jax_runners[contender]
                 path, seconds = self._call_in_time(
-                    compiler, "compile_step", network, contender, self._folder
+                    compiler, "compile_step", network, contender, self._folder, self._choice
                 )
                 self._programs[network, contender] = path
                 runner.call("preload", network, self._tiny, path)

@@ -11,6 +11,7 @@ import pytest
 from benchmarks import networks
 from benchmarks.models import inputs, jax_runner, programs, race
 from benchmarks.models.__main__ import main
+from benchmarks.models.contenders import CHOICES
 from benchmarks.models.step import first_gradients
 from benchmarks.networks.workload import Workload, regression, squared_error
 from benchmarks.worker import WorkerError
@@ -126,3 +127,8 @@ def test_nothing_compiles_beyond_the_limit(faults, tmp_path):
     assert code == 1
     assert "out of time" in rows["seeds"]["lax"]["failure"]
     assert not (tmp_path / "programs").exists()
+
+
+def test_each_way_of_choosing_engines_has_its_own_program(faults, gpu_lowering, tmp_path):
+    paths = {programs.compile_step("seeds", True, "ours", tmp_path, way)[0] for way in CHOICES}
+    assert len(paths) == len(CHOICES)
