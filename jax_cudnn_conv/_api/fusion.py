@@ -15,7 +15,6 @@ from .._model.dtypes import is_quantised, sum_dtype, widen
 from .._model.geometry import Shape
 from .._model.kinds import AFFINE
 from .._model.problem import Junction, Problem
-from .._model.rivals import why_lax_wins
 from .._model.steps import Extent, Step, Steps
 from .._primitives.fed import Recipe
 from .call import Call, Layout, convolution
@@ -76,8 +75,8 @@ def run_fused(
         junction=fusion.junction,
         epilogue=tuple(_step(one, layouts[2], problem.dtype) for one in fusion.after),
     )
-    if reason := _why_all_in_lax(problem, layouts[0]):
-        problem = problem.but(implementation="xla", declined=reason)
+    if _loses_to_lax(problem, layouts[0]):
+        problem = problem.but(implementation="xla", declined=_CHANNEL_FIRST_FLOAT64)
     operands = [one.operand for one in fusion.after]
     recipe: Recipe | None = None
     activation: Steps = ()
@@ -105,13 +104,9 @@ def _recipe(problem: Problem, x: Array, steps: Sequence[Applied]) -> tuple[Recip
     return Recipe(x[None], *rows), tuple(Step(step.kind, step.constant) for step in rest)
 
 
-def _why_all_in_lax(problem: Problem, data: Layout) -> str | None:
-    """Its steps' derivatives too, since our pass would force its layout on lax."""
-    if problem.steered:
-        return None
-    if problem.dtype == jnp.float64 and data.order[-1] == 1:
-        return _CHANNEL_FIRST_FLOAT64  # As cuDNN's engines are, so we would transpose it twice.
-    return why_lax_wins(problem.geometry, problem.dtype, problem.tensor_cores)
+def _loses_to_lax(problem: Problem, data: Layout) -> bool:
+    """cuDNN's float64 engines are channel-first, so our call would transpose such data twice."""
+    return problem.dtype == jnp.float64 and data.order[-1] == 1 and not problem.steered
 
 
 def _step(applied: Applied, layout: Layout, data: jnp.dtype) -> Step:

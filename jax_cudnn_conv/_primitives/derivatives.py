@@ -18,6 +18,7 @@ from jax.interpreters import ad
 
 from .._lowering import gpu_backward
 from .._lowering.route import BIAS, fuses_junction, one_pass_takes
+from .._model.dtypes import GPU_DTYPES
 from .._model.kinds import AFFINE
 from .._model.problem import Problem
 from .._model.steps import Derivative, only_adds, operand_name
@@ -60,6 +61,9 @@ def _backward_on_gpu(
     *operands: Array, problem: Problem, names: Names, wanted: Names, devices: int
 ) -> list[Array]:
     named = dict(zip(names, operands))
+    if problem.dtype.name in GPU_DTYPES and problem.lax_reason and not problem.options.engines:
+        # Our pass for the steps would force its layout on lax's convolutions.
+        problem = problem.but(implementation="xla", declined=problem.lax_reason)
     if problem.junction and not fuses_junction(problem):
         alone = problem.but(junction=None)
         found = _backward_on_gpu(

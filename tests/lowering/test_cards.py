@@ -148,7 +148,7 @@ DEPTHWISE = Case((2, 8, 8, 8), (3, 3), 8, groups=8, dtype="bfloat16")
     [
         (80, DENSE, {"fprop", "bias_grad", "dgrad", "wgrad"}),
         (75, DENSE.but(dtype="float32"), {"fprop", "bias_grad", "dgrad", "wgrad"}),
-        (75, DENSE.but(dtype="bfloat16"), {"bias_grad"}),
+        (75, DENSE.but(dtype="bfloat16"), set()),
         (70, DEPTHWISE, {"fprop", "backward"}),
         (61, DEPTHWISE, set()),
     ],
