@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._lowering.concatenated import with_parts
-from .._lowering.route import may_normalise_on_load
+from .._lowering.fusing import may_normalise_on_load
 from .._model.dtypes import is_quantised, sum_dtype, widen
 from .._model.geometry import Shape
 from .._model.kinds import AFFINE

@@ -14,11 +14,12 @@ from . import borders, lax_steps, workspace
 from .concatenated import backward_of_parts
 from .custom_call import custom_call, describe_steps, gradient_role
 from .each_copy import for_each_copy
+from .fusing import BIAS, has_one_pass_backward
 from .gpu_path import convolve, describe
 from .lax_steps import Operands
 from .rewrites import REWRITES, Rewrite, map_back
 from .rewrites.restatement import is_view
-from .route import BIAS, has_one_pass_backward, runs_each_copy
+from .route import runs_each_copy
 from .slicing import Slicing, slice_up
 
 

@@ -10,10 +10,10 @@ from .._model.steps import Extent
 from . import gpu_path
 from .borders import corrects_borders
 from .concatenated import last_part
+from .fusing import sums_as_it_writes
 from .lax_steps import Operands
 from .rewrites import REWRITES, Rewrite
 from .rewrites.restatement import is_view
-from .route import sums_as_it_writes
 from .slicing import slice_up
 
 

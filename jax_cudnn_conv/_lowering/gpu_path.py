@@ -15,11 +15,12 @@ from .borders import convolve_bordered, corrects_borders
 from .concatenated import convolve_parts
 from .custom_call import custom_call, describe_steps
 from .each_copy import for_each_copy
+from .fusing import fuses_input_steps, fuses_steps_back, writes_wide_result
 from .halving import convolve_halves
 from .lax_steps import Operands
 from .rewrites import REWRITES, Convolve, Rewrite, run_restated, run_until
 from .rewrites.per_example import matrix_products, uses_matrix_products
-from .route import fuses_input_steps, fuses_steps_back, route, runs_each_copy, writes_wide_result
+from .route import route, runs_each_copy
 from .slicing import Slicing, slice_up
 
 

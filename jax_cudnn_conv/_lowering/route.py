@@ -3,22 +3,18 @@
 The rewrites, the layout of w, the workspace and the tuner all follow this one decision.
 """
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from .._model.geometry import ceil_div
 from .._model.problem import Problem
-from .._model.steps import MAX_STEPS, Derivative, Extent, only_adds, operand_name
 
-_MAX_THIN = 4
+MAX_THIN = 4
 # Beyond this many products for each element of the wide side, tensor cores win even on a rewrite
 # that is mostly zeros: from the first if that rewrite is cheap, and always from the second.
 _FEW_THIN_PRODUCTS = 18
 _MAX_THIN_PRODUCTS = 48
-_MAX_ONE_PASS_TAPS = 49
-_MAX_RECOMPUTED_TAPS = 8
 
 _MIN_BANDED_TAPS = 49  # Or a row of
 _MIN_BANDED_COLUMNS = 15
@@ -30,13 +26,12 @@ _AMPERE = 80
 _FAST_TENSOR_CORES = 8  # As `tensor_speed`. Slower ones may not repay a band's zeros.
 
 _SLAB = 32  # hopper.cu takes channels this many at a time.
-_NARROW = 64
-_ALIGNED = 8  # Its channels are a multiple of this.
+NARROW = 64
+ALIGNED = 8  # Its channels are a multiple of this.
 _MAX_HOPPER_TAPS = 27
 _MAX_WIDE_TAPS = 64  # For a float32 dw of each copy, which cuDNN is slow at.
 _MAX_HOPPER_STRIDE = 2
 _STAGE_BYTES = 83 * 1024  # The shared memory that the weights must leave for tiles.
-_MAX_GATHERED_WEIGHTS = 8 * 9 * 64 * 64  # What the registers of eight blocks hold.
 # A block of hopper.cu sums whole copies, so fewer than this leave the GPU idle.
 _MIN_HOPPER_COPIES = 32
 
@@ -50,7 +45,6 @@ MAX_ORDINARY_TAPS = 32
 
 _COMPOSED = ("separate", "split", "stacked", "summed")
 _CUDNN = ("cudnn", "cudnn_fused")  # A bare plan first: it is never far from the best.
-BIAS = operand_name(0)  # The one operand that a one-pass backward takes.
 
 
 class Route(NamedTuple):
@@ -68,7 +62,7 @@ class Route(NamedTuple):
 def route(problem: Problem) -> Route:
     if problem.implementation == "cudnn":
         return Route(False, False, False, _CUDNN)
-    stencil, hopper, apart = _suits_stencil(problem), _suits_hopper(problem), _apart(problem)
+    stencil, hopper, apart = suits_stencil(problem), suits_hopper(problem), _apart(problem)
     lead: tuple[str, ...] = ("stencil",) if stencil else ("hopper",) if hopper or apart else ()
     outsiders: tuple[str, ...] = ()
     if suits_banded(problem):
@@ -85,16 +79,16 @@ def route(problem: Problem) -> Route:
     return Route(stencil, hopper, apart, families)
 
 
-def _suits_stencil(problem: Problem) -> bool:
+def suits_stencil(problem: Problem) -> bool:
     g = problem.geometry
     if problem.implementation is not None or problem.dtype == jnp.float64:
         return False
-    if problem.channelwise or (g.channels == 1 and g.features <= _MAX_THIN):
+    if problem.channelwise or (g.channels == 1 and g.features <= MAX_THIN):
         return True
     thin, wide = sorted((g.channels, g.features))
-    if g.groups > 1 or g.copies > 1 or thin > _MAX_THIN:
+    if g.groups > 1 or g.copies > 1 or thin > MAX_THIN:
         return False
-    if wide <= _MAX_THIN or not problem.tensor_cores:
+    if wide <= MAX_THIN or not problem.tensor_cores:
         return True
     return thin * g.taps <= (_FEW_THIN_PRODUCTS if _widens_cheaply(problem) else _MAX_THIN_PRODUCTS)
 
@@ -108,7 +102,7 @@ def suits_banded(problem: Problem) -> bool:
         and g.taps // columns * (columns + _BAND_MARGIN) <= _MAX_BAND_WORDS
         and columns <= _MAX_BANDED_COLUMNS
         and g.rank <= 2
-        and g.channels % _ALIGNED == 0
+        and g.channels % ALIGNED == 0
         and all(
             a.stride == a.dilation == 1 and max(a.pad_low, a.pad_high) < a.window for a in g.axes
         )
@@ -136,7 +130,7 @@ def _forces_stencil(problem: Problem) -> bool:
     return any(name.startswith("stencil") for _, name in problem.options.engines)
 
 
-def _hopper_can_take(problem: Problem, taps: int = _MAX_HOPPER_TAPS) -> bool:
+def hopper_can_take(problem: Problem, taps: int = _MAX_HOPPER_TAPS) -> bool:
     g = problem.geometry
     return (
         problem.implementation is None
@@ -144,26 +138,26 @@ def _hopper_can_take(problem: Problem, taps: int = _MAX_HOPPER_TAPS) -> bool:
         and problem.large
         and not _forces_stencil(problem)
         and (problem.dtype.itemsize == 2 or (problem.tensor_cores and g.copies == 1))
-        and not (_suits_stencil(problem) or problem.channelwise)
+        and not (suits_stencil(problem) or problem.channelwise)
         and (g.groups == 1 or g.group_channels % 16 == g.group_features % 16 == 0)
         and g.taps <= taps
         and all(axis.stride <= _MAX_HOPPER_STRIDE for axis in g.axes)
     )
 
 
-def _suits_hopper(problem: Problem) -> bool:
+def suits_hopper(problem: Problem) -> bool:
     g = problem.geometry
     narrow, wide = sorted(ceil_div(n, _SLAB) * _SLAB for n in (g.group_channels, g.group_features))
-    room = (problem.architecture.shared_bytes - _STAGE_BYTES) // (1 if narrow <= _NARROW else 2)
+    room = (problem.architecture.shared_bytes - _STAGE_BYTES) // (1 if narrow <= NARROW else 2)
     fits = g.taps * narrow * wide * problem.dtype.itemsize <= room
-    return fits and g.copies == 1 and _hopper_can_take(problem)
+    return fits and g.copies == 1 and hopper_can_take(problem)
 
 
 def _apart(problem: Problem) -> bool:
     g = problem.geometry
     return (
         problem.op == "wgrad"
-        and _hopper_can_take(problem, _MAX_WIDE_TAPS if problem.wide else _MAX_HOPPER_TAPS)
+        and hopper_can_take(problem, _MAX_WIDE_TAPS if problem.wide else _MAX_HOPPER_TAPS)
         and problem.options.engine("wgrad") != "matmul"
         and problem.options.workspace_limit is None
         and g.copies >= _MIN_HOPPER_COPIES
@@ -185,7 +179,7 @@ def runs_each_copy(problem: Problem) -> bool:
 def splits_groups(problem: Problem) -> bool:
     """Whether groups are so badly served that moving them apart, a pass each way, is worth it."""
     g = problem.geometry
-    if g.groups == 1 or problem.channelwise or not problem.tensor_cores or _suits_hopper(problem):
+    if g.groups == 1 or problem.channelwise or not problem.tensor_cores or suits_hopper(problem):
         return False
     apart = problem.but(geometry=g.groups_as_copies())
     if problem.wide and g.group_channels >= _SLAB and _apart(apart):
@@ -196,135 +190,6 @@ def splits_groups(problem: Problem) -> bool:
     )
     # cuDNN may have no 16-bit tensor-core engine at all for these.
     width = max(g.group_channels, g.group_features)
-    long = g.taps > MAX_ORDINARY_TAPS and width > _NARROW
+    long = g.taps > MAX_ORDINARY_TAPS and width > NARROW
     wide = problem.op == "wgrad" and g.taps > 1 and width > _MAX_GROUP_WIDTH
     return (slow or ((long or wide) and problem.dtype.itemsize == 2)) and runs_each_copy(apart)
-
-
-def fuses_input_steps(problem: Problem) -> bool:
-    """Whether a prologue, or its derivative, goes in the call. cuDNN has neither, and beside it
-    they are best left to XLA, which can join them to their neighbours."""
-    for_cudnn = problem.options.engine(problem.op).startswith("cudnn")
-    # The engines that run the prologue apart need room for its result.
-    return route(problem).ours and not for_cudnn and problem.options.workspace_limit is None
-
-
-def _is_steered(problem: Problem) -> bool:
-    return bool(problem.options.engines) or problem.options.workspace_limit is not None
-
-
-def _may_stream(problem: Problem) -> bool:
-    """Whether streamed.cu is likely to compete for a layer that is stated for cuDNN."""
-    g = problem.geometry
-    return (
-        "streamed" in route(problem).families
-        and problem.tensor_cores
-        and not _is_steered(problem)
-        and g.groups == g.copies == 1
-        and min(g.channels, g.features) >= _NARROW
-        and g.channels % _ALIGNED == g.features % _ALIGNED == 0
-        and problem.has_large_result
-    )
-
-
-def may_normalise_on_load(problem: Problem) -> bool:
-    """As far as is known before the card is. The layer has no prologue yet."""
-    g = problem.geometry
-    return (
-        problem.op == "fprop"
-        and problem.dtype.itemsize == 2
-        and not (problem.prologue or problem.wide or problem.lax_reason or g.pads_with_x)
-        and len(problem.epilogue) <= MAX_STEPS - 2
-        and g.taps > 1
-        and all(axis.stride == 1 for axis in g.axes)
-        and min(g.channels, g.features) >= _NARROW
-        and g.groups == 1
-        and problem.has_large_result
-    )
-
-
-def normalises_on_load(problem: Problem) -> bool:
-    """Whether its call takes a scale and a shift of x, which only streamed.cu can apply."""
-    return not problem.lax_reason and _may_stream(problem)
-
-
-def fuses_steps_back(problem: Problem) -> bool:
-    """Whether a dgrad's call takes derivatives as its steps. Beside an add, they save a pass even
-    in a wide layer."""
-    joins = any(step.adds for step in problem.epilogue)
-    return fuses_input_steps(problem) or (joins and _may_stream(problem))
-
-
-def fuses_junction(problem: Problem) -> bool:
-    """stencil.cu's one-pass backward has no junction, and saves more than a junction would."""
-    dgrad = problem.input_gradient()
-    usable = not (problem.lax_reason or problem.geometry.empty or route(dgrad).stencil)
-    return usable and fuses_steps_back(dgrad)
-
-
-def sums_as_it_writes(problem: Problem, extent: Extent) -> bool:
-    """Whether a kernel may sum the moments of its result."""
-    g = problem.geometry
-    if route(problem).stencil:
-        wide = problem.result_shape[-1] > _MAX_THIN
-        return extent == "channel" and wide and g.copies == 1 and not _is_steered(problem)
-    resident = route(problem).hopper and fuses_input_steps(problem) and not problem.options.engines
-    aligned = g.channels % _ALIGNED == g.features % _ALIGNED == 0
-    return g.groups == g.copies == 1 and ((resident and aligned) or _may_stream(problem))
-
-
-def writes_wide_result(problem: Problem) -> bool:
-    """Whether a good engine gives float32 from 16-bit operands. cuDNN has none for the rest."""
-    g = problem.geometry
-    strided_dgrad = problem.op == "dgrad" and any(axis.stride > 1 for axis in g.axes)
-    in_cudnn = g.groups == g.copies == 1 and g.rank < 3 and not strided_dgrad
-    steered = problem.options.workspace_limit is not None or problem.implementation
-    return route(problem).ours or (in_cudnn and not steered)
-
-
-def one_pass_takes(problem: Problem, wanted: Collection[str]) -> bool:
-    """Whether the steps are such that one kernel can give dw, dx if wanted, and a bias gradient."""
-    derivative = Derivative(problem.epilogue, wanted)
-    used = {operand_name(i) for i in derivative.of_operands if not derivative.is_dy(i)}
-    used.update(derivative.operands_read(problem.saved_at))
-    has_bias = [(step.kind, step.extent) for step in problem.epilogue[:1]] == [("add", "channel")]
-    before = [step.row.keeps_zero for step in problem.prologue]
-    plain = not problem.wide and (not before or (before == [True] and problem.op == "fprop"))
-    sides = "w" in wanted and ("a" in wanted or (problem.op == "fprop" and not before))
-    return plain and sides and used <= ({BIAS} if has_bias else set())
-
-
-def has_one_pass_backward(problem: Problem, sums: bool) -> bool:
-    """Whether a kernel may do more of the backward pass at once than one of its three parts."""
-    g, wgrad = problem.geometry, problem.making("w")
-    if (
-        any(problem.options.engine(op) for op in ("dgrad", "wgrad"))
-        or problem.lax_reason
-        or g.empty
-        or (wgrad.wide and not writes_wide_result(wgrad))
-    ):
-        return False
-    if problem.prologue:
-        return _suits_hopper(wgrad) and fuses_input_steps(wgrad)
-    if _suits_stencil(problem):
-        return problem.op == "fprop" and g.rank <= 2 and g.taps <= _MAX_ONE_PASS_TAPS
-    forms_dz = problem.op == "fprop" and (sums or not only_adds(problem.epilogue))
-    modest = g.copies == 1 and g.size("w") <= _MAX_GATHERED_WEIGHTS * g.groups
-    return _suits_hopper(wgrad) or (forms_dz and modest and _hopper_can_take(wgrad))
-
-
-def recomputes_saved(problem: Problem, wanted: Collection[str]) -> bool:
-    """A short 1D depthwise window costs less to apply again than its result does to store."""
-    g = problem.geometry
-    return (
-        problem.keeps
-        and "a" in wanted
-        and _suits_stencil(problem)
-        and one_pass_takes(problem.but(saved_at=0), wanted)
-        and has_one_pass_backward(problem, sums=False)
-        and g.rank == 1
-        and not g.pads_with_x
-        and g.channels == g.features == g.groups
-        and g.axes[0].stride == 1
-        and g.taps <= _MAX_RECOMPUTED_TAPS
-    )

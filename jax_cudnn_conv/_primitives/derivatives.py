@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from .._lowering import gpu_backward
-from .._lowering.route import BIAS, fuses_junction, one_pass_takes
+from .._lowering.fusing import BIAS, fuses_junction, one_pass_takes
 from .._model.dtypes import GPU_DTYPES
 from .._model.kinds import AFFINE
 from .._model.problem import Problem

@@ -12,9 +12,9 @@ import jax
 from jax import Array
 
 from .._lowering import gpu_path
+from .._lowering.fusing import normalises_on_load
 from .._lowering.lax_steps import operands_in
 from .._lowering.rewrites import REWRITES
-from .._lowering.route import normalises_on_load
 from .._lowering.slicing import slice_up
 from .._model.problem import Problem
 from .._model.steps import Extent, Step, Steps

@@ -7,7 +7,7 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from .._lowering.route import recomputes_saved
+from .._lowering.fusing import recomputes_saved
 from .._model.kinds import AFFINE
 from .._model.problem import Problem
 from .._model.steps import Derivative

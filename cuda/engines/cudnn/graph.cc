@@ -8,6 +8,7 @@
 
 #include "engines/cudnn/errata.h"
 #include "engines/cudnn/handles.h"
+#include "engines/cudnn/lenders.h"
 #include "engines/cudnn/steps.h"
 #include "runtime/compile_slot.h"
 
@@ -48,19 +49,6 @@ fe::DataType_t data_type(Dtype dtype) {
 
 void open_frontend() {
   [[maybe_unused]] static void* opened = fe::cudnn_dlhandle = library_handle(Library::kCudnn);
-}
-
-Problem one_group_of(Problem p) {
-  p.channels /= p.groups, p.features /= p.groups, p.groups = 1;
-  return p;
-}
-
-// The same pass and dtypes, in the middle of a ResNet.
-Problem typical_layer_like(Problem p, int groups) {
-  p.batch = 32, p.channels = p.features = 128, p.groups = groups;
-  for (int i = p.rank < 3; i < 3; ++i) p.axes[i] = {28, 28, 3, 1, 1, 1};
-  p.rank = std::max(p.rank, 2);
-  return p;
 }
 
 // What the heuristics are asked about: a handle's device, or else one that is only described.
@@ -286,12 +274,6 @@ class CudnnPlan : public Engine {
   std::vector<Role> roles_;
   int64_t workspace_ = 0;
 };
-
-bool lacks_tensor_cores(const Problem& p, const std::vector<CudnnConfig>& configs) {
-  auto uses_them = [](const CudnnConfig& config) { return config.tensor_cores; };
-  return p.on_tensor_cores() && p.epilogue.empty() && !p.depthwise() &&
-         std::none_of(configs.begin(), configs.end(), uses_them);
-}
 
 std::vector<CudnnConfig> configs_on(const Card& card, int architecture, const Problem& problem,
                                     Rejections& rejections) {

@@ -5,7 +5,8 @@ from jax import Array
 
 from ..._model.geometry import ZEROS, Axis, ceil_div
 from ..._model.problem import Problem
-from ..route import route, writes_wide_result
+from ..fusing import writes_wide_result
+from ..route import route
 from .restatement import Restatement, pad_axes
 
 
