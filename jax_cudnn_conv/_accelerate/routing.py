@@ -50,29 +50,33 @@ from .upsampling import take_upsampling
 from .weights import take_weights
 
 
-def substitute(implementation: str | None, jaxpr: Any, tangents: int = 0) -> Any:
+def substitute(
+    implementation: str | None, jaxpr: Any, tangents: int = 0, bare: bool = False
+) -> Any:
     """The result holds deferred equations, so it can only be evaluated.
 
-    It can be transposed in its last `tangents` inputs, if `jaxpr` can.
+    It can be transposed in its last `tangents` inputs, if `jaxpr` can. Where it is not known
+    which inputs are tangents, `bare` fuses nothing, so that no call mixes them with the primals.
     """
     if not isinstance(jaxpr, Jaxpr):
-        return jaxpr.replace(jaxpr=substitute(implementation, jaxpr.jaxpr, tangents))
+        return jaxpr.replace(jaxpr=substitute(implementation, jaxpr.jaxpr, tangents, bare))
     spans = [Span(eqn, [eqn]) for eqn in jaxpr.eqns]
     if contents(jaxpr).convolves:
         spans = open_jits(jaxpr, is_staging())
     eqns = [eqn for span in spans for eqn in span.eqns]
     flow = Dataflow(eqns, jaxpr.outvars, jaxpr.invars[len(jaxpr.invars) - tangents :])
-    frames = {} if implementation == "xla" else frames_of(flow)
+    frames = {} if bare or implementation == "xla" else frames_of(flow)
     changes: Changes = {}
     layers: list[Layer] = []
     for position, eqn in enumerate(eqns):
         layer = None
         if eqn.primitive is not conv_general_dilated_p:
             if _may_convolve(eqn):
-                changes[position] = [defer(eqn, partial(_run_nested, eqn, implementation))]
+                mixed = bare or any(map(flow.is_tangent, eqn.invars))
+                changes[position] = [defer(eqn, partial(_run_nested, eqn, implementation, mixed))]
             layer = match_dense(flow, frames, position)
         elif not (reason := _reason_for_lax(eqn)):
-            layer = _match_layer(flow, position)
+            layer = Layer.of(eqn, position) if bare else _match_layer(flow, position)
         elif implementation == "cudnn":
             raise ValueError(
                 f'implementation="cudnn" cannot run this: {reason}. Pass None to run it in lax.'
@@ -82,10 +86,11 @@ def substitute(implementation: str | None, jaxpr: Any, tangents: int = 0) -> Any
             flow.claimed.update(layer.positions)
             # Its inputs may lie behind equations that stay free, which no later layer may swallow.
             flow.add_reader(max(layer.positions), layer.inputs)
-    links = Links(flow, layers if implementation is None else ())
+    linked = layers if implementation is None and not bare else []
+    links = Links(flow, linked)
     changes |= replace_channel_norms(flow, frames)
     changes |= replace_norms(flow, frames, links) | replace_pools(flow, frames)
-    changes |= cut_running_sums(flow, layers if implementation is None else (), changes)
+    changes |= cut_running_sums(flow, linked, changes)
     for layer in layers:
         run = noted(partial(_run_layer, layer, implementation), flow, layer)
         new = defer(flow.eqns[layer.anchor], run, invars=layer.inputs, outvars=layer.outputs)
@@ -130,17 +135,19 @@ def _run_layer(layer: Layer, implementation: str | None, *inputs: Array) -> list
         return layer.run(implementation, *inputs)
 
 
-def _run_nested(eqn: JaxprEqn, implementation: str | None, *operands: Any) -> Sequence[Array]:
+def _run_nested(
+    eqn: JaxprEqn, implementation: str | None, bare: bool, *operands: Any
+) -> Sequence[Array]:
     if eqn.primitive.name in WITH_RULES:
         return bind_with_rules(eqn, Rules(substitute, implementation, current_options()), *operands)
     if eqn.primitive.name == "shard_map":
         # The body is matched only once its axes are in scope.
         body = eqn.params["jaxpr"]
-        run = partial(_run_substituted, implementation, body)
+        run = partial(_run_substituted, implementation, bare, body)
         results = [Var(atom.aval) for atom in body.outvars]
         call = defer(body.eqns[0], run, invars=list(body.invars), outvars=results)
         return bind(eqn, *operands, jaxpr=body.replace(eqns=[call], outvars=results))
-    changes = {name: _retraced(value, implementation) for name, value in eqn.params.items()}
+    changes = {name: _retraced(value, implementation, bare) for name, value in eqn.params.items()}
     results = bind(eqn, *operands, **changes)
     return results if eqn.primitive.multiple_results else [results]
 
@@ -149,34 +156,38 @@ def _closed(jaxpr: Any) -> ClosedJaxpr:
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
 
-def _run_substituted(implementation: str | None, jaxpr: Any, *operands: Any) -> list[Array]:
-    return jaxpr_as_fun(substitute(implementation, _closed(jaxpr)))(*operands)
+def _run_substituted(
+    implementation: str | None, bare: bool, jaxpr: Any, *operands: Any
+) -> list[Array]:
+    return jaxpr_as_fun(substitute(implementation, _closed(jaxpr), bare=bare))(*operands)
 
 
 # JAX keys its compiled programs by the jaxpr object, so the same one must come back each time.
 _retraced_jaxprs: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
-def _retraced(param: Any, implementation: str | None) -> Any:
+def _retraced(param: Any, implementation: str | None, bare: bool) -> Any:
     if is_primitive_object(param):
         if nested := nested_params(param):
-            changes = {name: _retraced(value, implementation) for name, value in nested.items()}
+            changes = {
+                name: _retraced(value, implementation, bare) for name, value in nested.items()
+            }
             return with_params(param, **changes)
         return with_routed_methods(param, Rules(substitute, implementation, current_options()))
     if not any(True for _ in jaxprs_in(param)):
         return param
     if isinstance(param, tuple | list):
-        items = [_retraced(item, implementation) for item in param]
+        items = [_retraced(item, implementation, bare) for item in param]
         return getattr(type(param), "_make", type(param))(items)
     versions = _retraced_jaxprs.setdefault(param, {})
-    key = (implementation, current_options())
+    key = (implementation, bare, current_options())
     if key not in versions:
         # Inner jits first: a trace inside a trace takes much more of Python's stack.
         for eqn in opened(param).eqns:
             if eqn.primitive.name == "jit" and _may_convolve(eqn) and not can_open(eqn, True):
                 with eqn.ctx.manager:
-                    _retraced(eqn.params["jaxpr"], implementation)
-        routed = partial(_run_substituted, implementation, param)
+                    _retraced(eqn.params["jaxpr"], implementation, bare)
+        routed = partial(_run_substituted, implementation, bare, param)
         new = jax.make_jaxpr(routed)(*_closed(param).in_avals)
         versions[key] = new if isinstance(param, ClosedJaxpr) else new.jaxpr
     return versions[key]

@@ -10,7 +10,8 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 
-from ..support.cases import assert_trees_close
+from ..support import norms
+from ..support.cases import assert_trees_close, normal
 from ..support.platforms import cuda_calls, cuda_text, problems_in
 from .test_accelerate import BIAS, NESTED, W, X, conv, exact, layer  # noqa: F401
 from .test_steps import assert_same, steps
@@ -159,3 +160,18 @@ def test_options_hold_in_rules_that_run_after_their_block(flag, fn):
         problems = map(json.loads, problems_in(cuda_text(gradient(deterministic), X, W, BIAS)))
     # A bias's gradient has one engine, and so takes no options.
     assert {p.get("deterministic") for p in problems if p["op"] != "bias_grad"} == {True}
+
+
+@pytest.mark.parametrize("nesting", ["scan", "cond", "checkpoint"])
+def test_a_rule_may_take_its_tangents_through_control_flow(gpu_lowering, nesting):
+    def block(x, w):
+        return x + norms.conv(x, w) * norms.conv(x, 2 * w)
+
+    nested = {
+        "scan": lambda x, w: lax.scan(lambda x, _: (block(x, w), None), x, length=2)[0],
+        "cond": lambda x, w: lax.cond(x[0, 0, 0, 0] < 99, block, lambda x, w: x, x, w),
+        "checkpoint": jax.checkpoint(block),
+    }[nesting]
+    ruled = jax.custom_jvp(nested)
+    ruled.defjvp(lambda primals, tangents: jax.jvp(nested, primals, tangents))
+    norms.assert_same(ruled, normal(0, 2, 4, 4, 4), normal(1, 3, 3, 4, 4, scale=0.05))
