@@ -5,8 +5,10 @@ import multiprocessing
 import os
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from queue import SimpleQueue
 from typing import Any
 
 _PATIENCE_SECONDS = 600
@@ -72,3 +74,20 @@ class Worker:
         if running:
             running[0].kill()
             running[0].join()
+
+
+def share_out(tasks: Sequence[Callable[[Worker], Any]], workers: Sequence[Worker]) -> list[Any]:
+    """Runs the tasks in order, each with a worker that is free, and gives their results."""
+    free: SimpleQueue[Worker] = SimpleQueue()
+    for worker in workers:
+        free.put(worker)
+
+    def run(task: Callable[[Worker], Any]) -> Any:
+        worker = free.get()
+        try:
+            return task(worker)
+        finally:
+            free.put(worker)
+
+    with ThreadPoolExecutor(len(workers)) as pool:
+        return list(pool.map(run, tasks))

@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 from ..timing import interleaved
-from ..worker import Worker, WorkerError
+from ..worker import Worker, WorkerError, share_out
 from .contenders import can_run
 from .record import Record, best_lax
 
@@ -100,7 +99,7 @@ class Race:
         ]
         with ThreadPoolExecutor(len(lanes)) as pool:
             try:
-                list(pool.map(lambda lane: _share_out(*lane), lanes))
+                list(pool.map(lambda lane: _run_lane(*lane), lanes))
             finally:
                 self._deadline = self._start  # After an interrupt, nothing more begins.
 
@@ -190,20 +189,7 @@ class Race:
                     self._record.add(network, name, kernels=found)
 
 
-def _share_out(tasks: Sequence[Callable[[Worker], None]], workers: Sequence[Worker]) -> None:
-    """Runs the tasks in order, each with a worker that is free, and then closes the workers."""
-    free: SimpleQueue[Worker] = SimpleQueue()
-    for worker in workers:
-        free.put(worker)
-
-    def run(task: Callable[[Worker], None]) -> None:
-        worker = free.get()
-        try:
-            task(worker)
-        finally:
-            free.put(worker)
-
-    with ThreadPoolExecutor(len(workers)) as pool:
-        list(pool.map(run, tasks))
+def _run_lane(tasks: Sequence[Callable[[Worker], None]], workers: Sequence[Worker]) -> None:
+    share_out(tasks, workers)
     for worker in workers:
         worker.close()

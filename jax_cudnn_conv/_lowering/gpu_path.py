@@ -72,9 +72,8 @@ def convolve(
 def _is_bare_product(problem: Problem) -> bool:
     """Whether a wgrad's sides may trade places, so that cuDNN writes dw as JAX stores it."""
     g = problem.geometry
-    pointwise = all(a.window == a.stride == 1 and a.x == a.y and not a.pad_low for a in g.axes)
-    plain = problem.op == "wgrad" and g.groups == g.copies == 1 and not problem.options.engines
-    return plain and pointwise and not route(problem).ours
+    plain = problem.op == "wgrad" and g.copies == 1 and not problem.options.engines
+    return plain and g.is_product and not route(problem).ours
 
 
 def _in_tf32(

@@ -138,7 +138,7 @@ def hopper_can_take(problem: Problem, taps: int = _MAX_HOPPER_TAPS) -> bool:
         and problem.large
         and not _forces_stencil(problem)
         and (problem.dtype.itemsize == 2 or (problem.tensor_cores and g.copies == 1))
-        and not (suits_stencil(problem) or problem.channelwise)
+        and not suits_stencil(problem)
         and (g.groups == 1 or g.group_channels % 16 == g.group_features % 16 == 0)
         and g.taps <= taps
         and all(axis.stride <= _MAX_HOPPER_STRIDE for axis in g.axes)

@@ -15,8 +15,8 @@ struct Quota {
   int compiled, precompiled;
 };
 
-constexpr int kFewPlans =
-    8;  // For a layer that cuDNN is unlikely to win, or where engines differ little.
+// For a layer that cuDNN is unlikely to win, or where engines differ little.
+constexpr int kFewPlans = 8;
 
 // Hopper's precompiled plans were the best for 99% of such layers in ten networks.
 bool is_ordinary(const Device& device, const Problem& p) {
@@ -178,6 +178,7 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
     int64_t compiled = ceil_div(quota.compiled, ways.size()), precompiled = quota.precompiled;
     std::vector<CudnnConfig> configs = cudnn_configs(device, way, rejections);
     bool falls_back = !kFused && fallbacks_may_win(configs);
+    // The fallback with tensor cores must be compiled.
     compiled = std::max<int64_t>(compiled, falls_back && quota.precompiled > kFewPlans);
     for (const CudnnConfig& config : configs) {
       bool timed = (config.list != CudnnList::kFallback || falls_back) &&
