@@ -14,6 +14,8 @@ from .equations import CAST, RETYPINGS, dtype_of, is_elementwise, is_reduction, 
 
 # Every search stops after this many equations, which keeps matching linear in the jaxpr's size.
 REACH = 24
+# These make a NaN only from an infinity. Other arithmetic stays for checkify to look at.
+_DROPPED_IF_UNUSED = ("add", "mul")
 
 
 class Dataflow:
@@ -30,8 +32,14 @@ class Dataflow:
         self.anchor = 0
         for position, eqn in enumerate(eqns):
             self.maker.update(dict.fromkeys(eqn.outvars, position))
-        for position, atoms in enumerate([*(eqn.invars for eqn in eqns), results]):
-            self.add_reader(position, atoms)
+        self.add_reader(len(eqns), results)
+        # The last layer of a loop may feed a residual stream that nothing reads.
+        self.unused: list[int] = []
+        for position, eqn in reversed(list(enumerate(eqns))):
+            if eqn.primitive.name in _DROPPED_IF_UNUSED and not self.readers[eqn.outvars[0]]:
+                self.unused.append(position)
+            else:
+                self.add_reader(position, eqn.invars)
         self._tangents = set(tangents)
         for eqn in eqns if tangents else ():
             if any(map(self.is_tangent, eqn.invars)):

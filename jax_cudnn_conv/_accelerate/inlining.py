@@ -122,5 +122,5 @@ def close_jits(
 
 
 def _only_prepares(eqn: JaxprEqn) -> bool:
-    """Arithmetic stays even if it is unused, because checkify looks at it."""
+    """Arithmetic is not among these, because checkify looks at it even if it is unused."""
     return is_view(eqn) or eqn.primitive.name in (CAST, "broadcast_in_dim", "tile", "rev")

@@ -66,7 +66,7 @@ def substitute(
     eqns = [eqn for span in spans for eqn in span.eqns]
     flow = Dataflow(eqns, jaxpr.outvars, jaxpr.invars[len(jaxpr.invars) - tangents :])
     frames = {} if bare or implementation == "xla" else frames_of(flow)
-    changes: Changes = {}
+    changes: Changes = {position: [] for position in flow.unused}
     layers: list[Layer] = []
     for position, eqn in enumerate(eqns):
         layer = None

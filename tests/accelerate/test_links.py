@@ -160,7 +160,7 @@ def test_a_long_sum_of_skips_is_written_as_it_goes(gpu_lowering, layers, cuts):
         for _ in range(layers):
             skips.append(conv(jnp.sin(x), w))
             x *= skips[-1]
-        return sum(skips[1:], skips[0])
+        return sum(skips[1:], skips[0]) * x
 
     eqns = jax.make_jaxpr(jcc.accelerate(wavenet))(*inputs()).eqns
     assert [eqn.primitive.name for eqn in eqns].count("optimization_barrier") == cuts

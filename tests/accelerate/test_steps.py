@@ -282,3 +282,13 @@ def test_steps_on_a_mesh():
         assert steps(lambda *args: fn(*args), *args) == expected
     # The activations' formulas have now been made on that mesh.
     assert steps(fn, X, W, B) == expected
+
+
+def test_a_residual_stream_that_nothing_reads_does_not_end_a_layer():
+    def last_block(x, skips):
+        y = conv(x, W) + B
+        x = (x + y) * 0.5
+        return relu(skips + y)
+
+    assert steps(last_block, X, R) == "bias residual relu"
+    assert_same(last_block, X, R)
