@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 
+from .._model.geometry import MAX_THIN
 from .._model.problem import Problem
 from .._model.steps import MAX_STEPS, Derivative, Extent, only_adds, operand_name
-from .route import ALIGNED, MAX_THIN, NARROW, hopper_can_take, route, suits_hopper, suits_stencil
+from .route import ALIGNED, NARROW, hopper_can_take, route, suits_hopper, suits_stencil
 
 _MAX_ONE_PASS_TAPS = 49
 _MAX_RECOMPUTED_TAPS = 8
@@ -20,7 +21,7 @@ def fuses_input_steps(problem: Problem) -> bool:
     return route(problem).ours and not for_cudnn and problem.options.workspace_limit is None
 
 
-def _is_steered(problem: Problem) -> bool:
+def _restricts_engines(problem: Problem) -> bool:
     return bool(problem.options.engines) or problem.options.workspace_limit is not None
 
 
@@ -30,7 +31,7 @@ def _may_stream(problem: Problem) -> bool:
     return (
         "streamed" in route(problem).families
         and problem.tensor_cores
-        and not _is_steered(problem)
+        and not _restricts_engines(problem)
         and g.groups == g.copies == 1
         and min(g.channels, g.features) >= NARROW
         and g.channels % ALIGNED == g.features % ALIGNED == 0
@@ -78,7 +79,7 @@ def sums_as_it_writes(problem: Problem, extent: Extent) -> bool:
     g = problem.geometry
     if route(problem).stencil:
         wide = problem.result_shape[-1] > MAX_THIN
-        return extent == "channel" and wide and g.copies == 1 and not _is_steered(problem)
+        return extent == "channel" and wide and g.copies == 1 and not _restricts_engines(problem)
     resident = route(problem).hopper and fuses_input_steps(problem) and not problem.options.engines
     aligned = g.channels % ALIGNED == g.features % ALIGNED == 0
     return g.groups == g.copies == 1 and ((resident and aligned) or _may_stream(problem))

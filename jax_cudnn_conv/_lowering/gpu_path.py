@@ -145,7 +145,7 @@ def describe(slicing: Slicing, op: str) -> dict[str, Any]:
         "dilation": [axis.dilation for axis in g.axes],
         "pad_low": [axis.pad_low for axis in g.axes],
         "taps_major": route(problem).ours,
-        "isolated_groups": stacked or g.isolated_groups or (g.depthwise and g.groups > 1),
+        "isolated_groups": stacked or g.keeps_groups_apart,
         "tf32": problem.tensor_cores and problem.dtype.itemsize == 4,
         "families": route(problem).families,
         "autotune": problem.options.autotune,

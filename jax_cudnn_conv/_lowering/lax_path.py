@@ -13,23 +13,40 @@ from .lax_steps import Operands, apply_prologue, convolve_nothing, finish_epilog
 from .rewrites import run_restated
 from .rewrites.padding import crop, write_out_borders, write_out_padding
 
+_PRODUCT_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)  # In float64 XLA's own are slower.
+
 
 def convolve(
-    problem: Problem, a: Array, b: Array, operands: Operands, *, widen: bool = True
+    problem: Problem, a: Array, b: Array, operands: Operands, *, on_gpu: bool = False
 ) -> list[Array]:
-    """`widen` makes 16-bit sums float32, which on a GPU they are already."""
     if problem.geometry.empty:
         return convolve_nothing(problem, operands)
     problem, a, b = apply_prologue(problem, a, b)
     # CPU lax gets some negative padding wrong, and padding beyond the window is that in dgrad.
     if restated := write_out_borders(problem) or crop(problem) or write_out_padding(problem):
-        return run_restated(problem, restated, a, b, operands, partial(convolve, widen=widen))
-    dtype = sum_dtype(problem.dtype) if widen or problem.wide else problem.dtype
+        return run_restated(problem, restated, a, b, operands, partial(convolve, on_gpu=on_gpu))
+    # On a GPU, 16-bit sums are float32 already.
+    dtype = problem.dtype if on_gpu and not problem.wide else sum_dtype(problem.dtype)
     a, b = a.astype(dtype), b.astype(dtype)
-    as_product = problem.geometry.is_product and jnp.issubdtype(dtype, jnp.floating)
+    as_product = problem.geometry.is_product and dtype in _PRODUCT_DTYPES
     linear = partial(_product if as_product else _linear, problem)
-    stacked = linear(a[0], b[0])[None] if len(a) == 1 else jax.vmap(linear)(a, b)
+    if len(a) == 1:
+        stacked = linear(a[0], b[0])[None]
+    elif on_gpu and not as_product:
+        stacked = _as_groups(problem, a, b)
+    else:
+        stacked = jax.vmap(linear)(a, b)
     return finish_epilogue(problem, 0, [stacked], operands)
+
+
+def _as_groups(problem: Problem, a: Array, b: Array) -> Array:
+    """XLA would give cuDNN a mapped wgrad as a much slower fprop. On a CPU, this form lets a NaN
+    reach the other copies."""
+    g = problem.geometry
+    sizes = {name: g.copies * getattr(g, name) for name in ("channels", "features", "groups")}
+    operands = (lax.collapse(jnp.moveaxis(array, 0, -2), -2) for array in (a, b))
+    result = _linear(problem.but(geometry=g.but(copies=1, **sizes)), *operands)
+    return jnp.moveaxis(result.reshape(*result.shape[:-1], g.copies, -1), -2, 0)
 
 
 def _product(problem: Problem, a: Array, b: Array) -> Array:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from .._model.geometry import ceil_div
+from .._model.geometry import MAX_THIN, ceil_div
 from .._model.problem import Problem
 
-MAX_THIN = 4
 # Beyond this many products for each element of the wide side, tensor cores win even on a rewrite
 # that is mostly zeros: from the first if that rewrite is cheap, and always from the second.
 _FEW_THIN_PRODUCTS = 18
@@ -38,6 +37,9 @@ _MIN_HOPPER_COPIES = 32
 # A copy that moves this many bytes, or has this many products, hides its own launch.
 _LONE_COPY_BYTES = 2**22
 _LONE_COPY_PRODUCTS = 2**29
+# cuDNN is fast at 16-bit groups of these widths, while a lone copy's last tiles leave the GPU idle.
+_FAST_WIDTHS = {32, 64}
+_FAST_GROUPS_FACTOR = 16
 _THIN_GROUP = 8
 # Beyond these, cuDNN has few engines for groups, and few that work without copies.
 _MAX_GROUP_WIDTH = 128
@@ -86,7 +88,7 @@ def suits_stencil(problem: Problem) -> bool:
     if problem.channelwise or (g.channels == 1 and g.features <= MAX_THIN):
         return True
     thin, wide = sorted((g.channels, g.features))
-    if g.groups > 1 or g.copies > 1 or thin > MAX_THIN:
+    if g.copies > 1 or not g.thin:
         return False
     if wide <= MAX_THIN or not problem.tensor_cores:
         return True
@@ -173,7 +175,9 @@ def runs_each_copy(problem: Problem) -> bool:
         return False
     moved = (g.size("x") + g.size("y")) * problem.dtype.itemsize
     products = g.size("y") * g.taps * g.group_channels
-    return max(moved / _LONE_COPY_BYTES, products / _LONE_COPY_PRODUCTS) >= g.copies
+    fast = problem.dtype.itemsize == 2 and {g.group_channels, g.group_features} <= _FAST_WIDTHS
+    enough = _LONE_COPY_PRODUCTS * (_FAST_GROUPS_FACTOR if fast else 1)
+    return max(moved / _LONE_COPY_BYTES, products / enough) >= g.copies
 
 
 def splits_groups(problem: Problem) -> bool:

@@ -15,6 +15,8 @@ Role = Literal["x", "w", "y"]
 # As `jnp.pad` names them. Each fills the padding with elements of x.
 ZEROS, COPYING_MODES = "constant", ("reflect", "wrap", "edge", "symmetric")
 
+MAX_THIN = 4
+
 
 class Axis(NamedTuple):
     """Output o and tap k meet the input at o * stride + k * dilation - pad_low."""
@@ -67,6 +69,16 @@ class Geometry:
     @property
     def depthwise(self) -> bool:
         return self.groups == self.channels
+
+    @property
+    def keeps_groups_apart(self) -> bool:
+        """Whether a NaN must stay in its group, as it stays in a depthwise layer's channel."""
+        return self.isolated_groups or (self.depthwise and self.groups > 1)
+
+    @property
+    def thin(self) -> bool:
+        """Whether one side has only a few channels, as an image does."""
+        return self.groups == 1 and min(self.channels, self.features) <= MAX_THIN
 
     @property
     def is_product(self) -> bool:

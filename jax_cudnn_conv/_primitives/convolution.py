@@ -48,7 +48,7 @@ def _on_gpu(*inputs: Array, problem: Problem, devices: int) -> list[Array]:
     if real_forms.has_real_form(problem):
         return _run(partial(real_forms.convolve, multiply=_multiply), problem, *inputs)
     if problem.lax_reason:
-        return _run(partial(lax_path.convolve, widen=False), problem, *inputs)
+        return _run(partial(lax_path.convolve, on_gpu=True), problem, *inputs)
     return _run(partial(gpu_path.convolve, devices=devices), problem, *inputs)
 
 

@@ -62,8 +62,10 @@ def test_half_precision_sums(backend):
     assert dbias.tolist() == [1600]
 
 
+ONE_SIDED = Case((1, 100, 100, 8), (3, 3), 8, padding=((0, 1), (0, 0)))
 CASES = {
-    "one_sided_padding": Case((1, 100, 100, 8), (3, 3), 8, padding=((0, 1), (0, 0))),
+    "one_sided_padding": ONE_SIDED,
+    "one_sided_padding_in_tf32": ONE_SIDED.but(precision="default"),
     "no_engine_offered": Case((2, 16, 4), (3,), 16, 2, dilation=2, dtype="bfloat16"),
     "window_above_the_input": Case((2, 3, 9, 8), (5, 3), 8, padding="VALID"),
     "no_channels": Case((2, 5, 5, 0), (3, 3), 4),

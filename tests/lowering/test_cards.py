@@ -4,21 +4,16 @@ import json
 
 import jax
 import pytest
-from jax import lax
 
 from jax_cudnn_conv._model.architectures import ARCHITECTURES, architecture_of
 from jax_cudnn_conv._model.geometry import Axis, Geometry
 from jax_cudnn_conv._runtime import TARGETS, native
 
 from ..support import stand_in
-from ..support.cards import as_if_on, bare_problem, calls_on
+from ..support.cards import as_if_on, bare_problem, calls_on, square
 from ..support.cases import Case, as_if_large
 from ..support.platforms import calls_in, cuda_calls, problems_in
-
-
-def square(channels, window=3, groups=1, multiplier=1):
-    axis = Axis(56, 56, window, pad_low=window // 2)
-    return Geometry(64, channels, channels * multiplier, (axis, axis), groups)
+from .test_rivals import ALGORITHMS, PRODUCT
 
 
 @pytest.mark.parametrize("capability", [c for c in ARCHITECTURES if c >= 75])
@@ -35,7 +30,7 @@ def test_a_window_is_banded_only_where_tensor_cores_repay_the_zeros():
 
 
 def test_a_dilation_is_undone_where_there_are_no_tensor_cores():
-    problem = bare_problem(Geometry(4, 64, 8, (Axis(32, 32, 3, 1, 2, 2),) * 2), "float32")
+    problem = bare_problem(Geometry(2, 64, 8, (Axis(32, 32, 3, 1, 2, 2),) * 2), "float32")
     assert [calls_on(c, problem)[0]["dilation"] for c in (75, 80)] == [[1, 1], [2, 2]]
 
 
@@ -71,47 +66,12 @@ def test_an_export_has_room_for_an_a100():
     assert call["workspace"] >= on_a100["workspace"]
 
 
-TRANSFORMS = "without tensor cores, lax's Winograd and FFT algorithms are faster"
-
-
-@pytest.mark.parametrize(("window", "stride", "reason"), [(3, 1, TRANSFORMS), (3, 2, None)])
-def test_exact_float32_stays_in_lax_where_it_can_be_transformed(window, stride, reason):
-    axes = (Axis(28, 28 // stride, window, stride, pad_low=1),) * 2
-    problem = bare_problem(Geometry(64, 96, 96, axes), "float32")
-    assert problem.lax_reason is None
-    assert problem.but(precision=lax.Precision.HIGHEST).lax_reason == reason
-
-
-FFT = "lax's Winograd and FFT algorithms are faster for this float32 window"
-PRODUCT = "without tensor cores, a 1x1 layer is faster as a matrix product"
-SAME_ENGINES = "lax runs the same float64 engines, with fewer copies"
-
-
-@pytest.mark.parametrize(
-    ("geometry", "dtype", "reason"),
-    [
-        (square(64, 9), "float32", FFT),
-        (square(64, 9), "bfloat16", None),
-        (square(64, 9, 64), "float32", None),
-        (square(256, 5), "float32", FFT),
-        (square(128, 7), "float32", None),
-        (square(32), "float64", SAME_ENGINES),
-        (Geometry(2, 16, 16, (Axis(1001, 219, 128, 4),), 16), "float64", SAME_ENGINES),
-        (Geometry(16, 64, 32, (Axis(112, 55, 4, 2),) * 2), "float64", None),
-    ],
-)
-def test_what_lax_runs_faster_has_a_reason_unless_it_is_steered(geometry, dtype, reason):
-    problem = bare_problem(geometry, dtype)
-    assert problem.lax_reason == reason
-    assert problem.but(implementation="cudnn").lax_reason is None
-
-
 @pytest.mark.parametrize(
     ("capability", "geometry", "dtype", "reason"),
     [
         (75, square(64), "float16", None),
         (75, square(64, 1), "float32", PRODUCT),
-        (75, square(64), "float32", TRANSFORMS),
+        (75, square(64), "float32", ALGORITHMS),
         (75, square(64), "bfloat16", "cuDNN has no fast bfloat16 engines on sm_75"),
         (75, square(64, groups=64), "bfloat16", None),
         (75, square(64, 33, 64), "bfloat16", None),

@@ -34,12 +34,18 @@ def test_one_by_one(backend, case):
         fuzz.ensemble(case)
 
 
-def test_the_size_of_a_copy_decides():
-    def groups(case):
-        problems = map(json.loads, problems_in(lowered(case, 5)))
-        return {p["groups"] for p in problems if p["op"] != "bias_grad"}
-
-    assert (groups(LAYER), groups(LAYER.but(x=(64, 32, 32, 16)))) == ({5}, {1})
+@pytest.mark.parametrize(
+    ("changes", "groups"),
+    [
+        ({}, 5),
+        ({"x": (64, 32, 32, 16)}, 1),
+        ({"x": (4, 65, 65, 24), "window": (8, 8), "features": 64}, 1),
+        ({"x": (4, 65, 65, 32), "window": (8, 8), "features": 64}, 5),
+    ],
+)
+def test_the_size_of_a_copy_decides(changes, groups):
+    problems = map(json.loads, problems_in(lowered(LAYER.but(**changes), 5)))
+    assert {p["groups"] for p in problems if p["op"] != "bias_grad"} == {groups}
 
 
 def test_copies_share_one_workspace():

@@ -12,6 +12,7 @@ from jax.extend.core import jaxprs_in_params
 from jax_cudnn_conv import _runtime
 from jax_cudnn_conv._lowering.custom_call import custom_call_p
 from jax_cudnn_conv._model.architectures import ARCHITECTURES, architecture_of
+from jax_cudnn_conv._model.geometry import Axis, Geometry
 from jax_cudnn_conv._model.options import current_options
 from jax_cudnn_conv._model.problem import Problem
 from jax_cudnn_conv._primitives.common import gpu_form
@@ -109,3 +110,8 @@ def as_if_on(capability):
         jax.clear_caches()
         yield
     jax.clear_caches()
+
+
+def square(channels, window=3, groups=1, multiplier=1):
+    axis = Axis(56, 56, window, pad_low=window // 2)
+    return Geometry(64, channels, channels * multiplier, (axis, axis), groups)

@@ -36,7 +36,7 @@ def pad_channels(problem: Problem) -> Restatement | None:
         g.but(
             channels=g.channels + g.groups * more_channels,
             features=g.features + g.groups * more_features,
-            isolated_groups=g.isolated_groups or (g.depthwise and g.groups > 1),
+            isolated_groups=g.keeps_groups_apart,
         ),
         x=pad_x,
         w=lambda w: pad_y(pad_axes(w, w.ndim - 2, [(0, more_channels)])),
