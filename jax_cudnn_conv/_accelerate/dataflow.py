@@ -10,12 +10,21 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.extend.core.primitives import conv_general_dilated_p
 
-from .equations import CAST, RETYPINGS, dtype_of, is_elementwise, is_reduction, is_view, shape_of
+from .equations import (
+    CAST,
+    RETYPINGS,
+    Changes,
+    dtype_of,
+    is_elementwise,
+    is_reduction,
+    is_view,
+    shape_of,
+)
 
 # Every search stops after this many equations, which keeps matching linear in the jaxpr's size.
 REACH = 24
-# These make a NaN only from an infinity. Other arithmetic stays for checkify to look at.
-_DROPPED_IF_UNUSED = ("add", "mul")
+# These make a NaN only from an infinity. Other arithmetic always stays for checkify to look at.
+_MAY_GO_IF_UNUSED = ("add", "mul")
 
 
 class Dataflow:
@@ -34,10 +43,10 @@ class Dataflow:
             self.maker.update(dict.fromkeys(eqn.outvars, position))
         self.add_reader(len(eqns), results)
         # The last layer of a loop may feed a residual stream that nothing reads.
-        self.unused: list[int] = []
+        self._unused: set[int] = set()
         for position, eqn in reversed(list(enumerate(eqns))):
-            if eqn.primitive.name in _DROPPED_IF_UNUSED and not self.readers[eqn.outvars[0]]:
-                self.unused.append(position)
+            if eqn.primitive.name in _MAY_GO_IF_UNUSED and not self.readers[eqn.outvars[0]]:
+                self._unused.add(position)
             else:
                 self.add_reader(position, eqn.invars)
         self._tangents = set(tangents)
@@ -50,6 +59,19 @@ class Dataflow:
         for atom in atoms:
             if isinstance(atom, Var):
                 self.readers[atom].add(position)
+
+    def stranded(self, changes: Changes) -> Changes:
+        """Removes the unused equations whose operands `changes` do not make in time. The others
+        stay, since that is how a call of ours shows its result to checkify."""
+        removed: Changes = {}
+        missing = set(self.maker)
+        for position, eqn in enumerate(self.eqns):
+            lacks = any(isinstance(atom, Var) and atom in missing for atom in eqn.invars)
+            if lacks and position in self._unused and position not in changes:
+                removed[position] = []
+            else:
+                missing -= {var for new in changes.get(position, [eqn]) for var in new.outvars}
+        return removed
 
     def is_tangent(self, atom: Any) -> bool:
         return isinstance(atom, Var) and atom in self._tangents

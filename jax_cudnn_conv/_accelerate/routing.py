@@ -66,7 +66,7 @@ def substitute(
     eqns = [eqn for span in spans for eqn in span.eqns]
     flow = Dataflow(eqns, jaxpr.outvars, jaxpr.invars[len(jaxpr.invars) - tangents :])
     frames = {} if bare or implementation == "xla" else frames_of(flow)
-    changes: Changes = {position: [] for position in flow.unused}
+    changes: Changes = {}
     layers: list[Layer] = []
     for position, eqn in enumerate(eqns):
         layer = None
@@ -96,7 +96,7 @@ def substitute(
         new = defer(flow.eqns[layer.anchor], run, invars=layer.inputs, outvars=layer.outputs)
         changes |= {position: changes.get(position, []) for position in layer.positions}
         changes[max(layer.positions)].append(new)
-    return jaxpr.replace(eqns=close_jits(spans, changes, jaxpr.outvars))
+    return jaxpr.replace(eqns=close_jits(spans, changes | flow.stranded(changes), jaxpr.outvars))
 
 
 def _reason_for_lax(eqn: JaxprEqn) -> str | None:

@@ -137,6 +137,8 @@ MAKE_A_NAN = {
     "in_a_jit": jax.jit(lambda x: conv(x * HUGE, 0 * W)),
     "in_a_checkpoint": jax.checkpoint(lambda x: conv(x * HUGE, 0 * W)),
     "scale": lambda x: jax.nn.sigmoid(conv(x, 0 * W) * HUGE[0, 0, 0]),
+    "our_call_beside_a_convolution": lambda x: (conv(x, W), jcc.conv(x * HUGE, 0 * W)),
+    "accelerated_already": lambda x: (conv(x, W), jcc.accelerate(conv)(x * HUGE, 0 * W)),
 }
 
 

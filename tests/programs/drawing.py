@@ -78,7 +78,7 @@ def sequence(draw, h, scope, length):
     parts += [nested] * 3 * (draw.depth < MAX_DEPTH)
     for _ in range(length):
         scope = scope._replace(earlier=(*scope.earlier, h))
-        h = draw.one_of(*parts)(draw, h, scope)
+        h = discard(draw, draw.one_of(*parts)(draw, h, scope), scope)
     return h, scope
 
 
@@ -90,8 +90,19 @@ def layer(draw, h, scope):
     for _ in range(draw.one_of(2, 3, 5)):
         h = draw.one_of(
             view, view, affine, affine, affine, arithmetic, activation, activation, cast
-        )(draw, h, scope)
+        )(draw, discard(draw, h, scope), scope)
     return norm(draw, h, scope) if draw.chance(0.15) else h
+
+
+def discard(draw, h, scope):
+    """Now and then computes something from the value that nothing reads."""
+    if draw.chance(0.1):
+        draw.one_of(
+            lambda: affine(draw, affine(draw, h, scope), scope),
+            lambda: jax.jit(lambda h: (h * h, 0))(h),
+            lambda: draw.one_of(arithmetic, activation, norm, convolution)(draw, h, scope),
+        )()
+    return h
 
 
 def norm(draw, h, scope):
