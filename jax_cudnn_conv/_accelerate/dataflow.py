@@ -5,21 +5,11 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import conv_general_dilated_p
 
-from .equations import (
-    CAST,
-    RETYPINGS,
-    Changes,
-    dtype_of,
-    is_elementwise,
-    is_reduction,
-    is_view,
-    shape_of,
-)
+from .constants import Fillings, host_arrays
+from .equations import CAST, RETYPINGS, Changes, is_elementwise, is_reduction, is_view, opened
 
 # Every search stops after this many equations, which keeps matching linear in the jaxpr's size.
 REACH = 24
@@ -28,10 +18,12 @@ _MAY_GO_IF_UNUSED = ("add", "mul")
 
 
 class Dataflow:
-    def __init__(
-        self, eqns: Sequence[JaxprEqn], results: Sequence[Any], tangents: Sequence[Var] = ()
-    ) -> None:
+    def __init__(self, jaxpr: Any, eqns: Sequence[JaxprEqn], tangents: int = 0) -> None:
+        """`eqns` stand for the jaxpr's own. The last `tangents` of its inputs are tangents."""
+        inputs, results = opened(jaxpr).invars, opened(jaxpr).outvars
         self.eqns = eqns
+        self.host_arrays = host_arrays(jaxpr, eqns)
+        self._fillings = Fillings(eqns)
         self.maker: dict[Var, int] = {}
         # By position. A result of the jaxpr counts as read after its last equation.
         self.readers: dict[Var, set[int]] = defaultdict(set)
@@ -49,7 +41,7 @@ class Dataflow:
                 self._unused.add(position)
             else:
                 self.add_reader(position, eqn.invars)
-        self._tangents = set(tangents)
+        self._tangents = set(inputs[len(inputs) - tangents :])
         for eqn in eqns if tangents else ():
             if any(map(self.is_tangent, eqn.invars)):
                 self._tangents.update(eqn.outvars)
@@ -100,25 +92,8 @@ class Dataflow:
 
     def constant(self, atom: Any) -> float | None:
         """The one real number that fills it, if that is known."""
-        dtypes = []
-        for _ in range(REACH):
-            dtypes.append(dtype_of(atom))
-            eqn = self.made_by(atom)
-            if not eqn or not (
-                is_view(eqn) or eqn.primitive.name in (CAST, "broadcast_in_dim", *RETYPINGS)
-            ):
-                break
-            atom = eqn.invars[0]
-        real = all(
-            jnp.issubdtype(t, jnp.floating) or jnp.issubdtype(t, jnp.integer) for t in dtypes
-        )
-        if not (isinstance(atom, Literal) and real) or shape_of(atom):
-            return None
-        value = np.asarray(atom.val)
-        with np.errstate(all="ignore"):
-            for dtype in reversed(dtypes):
-                value = value.astype(dtype)
-        return float(value)
+        number = self._fillings.of(atom)
+        return None if number is None else float(number)
 
     def is_in_memory(self, atom: Any, use: Collection[int]) -> bool:
         """Whether it is written out in any case, so that XLA cannot fuse its making with `use`."""

@@ -60,7 +60,7 @@ class Algebra(NamedTuple):
     def of_jaxpr(self, jaxpr: Any, operands: Sequence[Formula]) -> Formula | None:
         """Of its last result."""
         jaxpr = opened(jaxpr)
-        flow = Dataflow(jaxpr.eqns, jaxpr.outvars)
+        flow = Dataflow(jaxpr, jaxpr.eqns)
         known: dict[Var, Formula | None] = dict(zip(jaxpr.invars, operands))
 
         def read(atom: Any) -> Formula | None:

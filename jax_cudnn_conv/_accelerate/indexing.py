@@ -1,14 +1,16 @@
 """Reads a gather as repeats, and a scatter into zeros or a concatenation with them as a pad."""
 
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from .._model.geometry import ZEROS
+from .constants import INDEX_OPERATIONS, in_numpy
 from .dataflow import REACH, Dataflow
-from .equations import CAST, dtype_of, has_static_shape, shape_of
+from .equations import dtype_of, has_static_shape, shape_of
 
 
 class Pad(NamedTuple):
@@ -17,55 +19,27 @@ class Pad(NamedTuple):
     positions: Sequence[int]
 
 
-def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
-    sizes = dict(zip(broadcast_dimensions, x.shape))
-    ordered = x.transpose(np.argsort(broadcast_dimensions).astype(int))
-    return np.broadcast_to(ordered.reshape([sizes.get(i, 1) for i in range(len(shape))]), shape)
-
-
-def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands, **_: function(*operands)
-
-
-# The result is then cast to its dtype, which truncates a quotient of integers as lax does.
-_IN_NUMPY: dict[str, Callable[..., Any]] = {
-    "iota": lambda *, shape, dimension, **_: np.indices(shape)[dimension],
-    "broadcast_in_dim": _broadcast,
-    "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
-    "reshape": lambda x, *, new_sizes, dimensions, **_: x.transpose(
-        dimensions or range(x.ndim)
-    ).reshape(new_sizes),
-    "select_n": _plain(lambda which, *cases: np.choose(which.astype(int), cases)),
-    CAST: _plain(np.asarray),
-    **{"add": _plain(np.add), "sub": _plain(np.subtract), "mul": _plain(np.multiply)},
-    **{"div": _plain(np.divide), "rem": _plain(np.fmod), "floor": _plain(np.floor)},
-    **{"sign": _plain(np.sign), "lt": _plain(np.less), "ne": _plain(np.not_equal)},
-    "and": _plain(np.bitwise_and),
-}
-
-
 def _evaluated(flow: Dataflow, atom: Any) -> Any:
-    """Its value, if a few equations make it from literals alone."""
+    """Its value, if a few equations make it from literals and NumPy arrays alone."""
+    values = ChainMap({}, flow.host_arrays)
     positions: set[int] = set()
     waiting = [atom]
     while waiting:
-        if isinstance(value := waiting.pop(), Literal) or flow.maker.get(value) in positions:
+        value = waiting.pop()
+        if isinstance(value, Literal) or value in values or flow.maker.get(value) in positions:
             continue
         eqn = flow.made_by(value)
-        known = eqn and eqn.primitive.name in _IN_NUMPY and has_static_shape(value)
+        known = eqn and eqn.primitive.name in INDEX_OPERATIONS and has_static_shape(value)
         if not (eqn and known and len(positions) < 2 * REACH):
             return None
         positions.add(flow.maker[value])
         waiting += eqn.invars
-    values: dict[Any, Any] = {}
 
     def read(one: Any) -> Any:
-        return np.asarray(one.val, dtype_of(one)) if isinstance(one, Literal) else values[one]
+        return np.asarray(one.val if isinstance(one, Literal) else values[one], dtype_of(one))
 
-    with np.errstate(all="ignore"):
-        for eqn in (flow.eqns[position] for position in sorted(positions)):
-            result = _IN_NUMPY[eqn.primitive.name](*map(read, eqn.invars), **eqn.params)
-            values[eqn.outvars[0]] = np.asarray(result).astype(dtype_of(eqn.outvars[0]))
+    for eqn in (flow.eqns[position] for position in sorted(positions)):
+        values[eqn.outvars[0]] = in_numpy(INDEX_OPERATIONS, eqn, list(map(read, eqn.invars)))
     return read(atom)
 
 

@@ -10,6 +10,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.extend.core.primitives import copy_p
 
+from .constants import Held
 from .equations import CAST, contents, defer, dtype_of, is_view, opened
 
 # Jits that share jits can hold exponentially many equations, and a layer's matches are few.
@@ -69,7 +70,7 @@ def _inlined(call: JaxprEqn, staging: bool) -> Iterator[JaxprEqn]:
         return [renamed[var] for var in variables]
 
     if consts := call.params["jaxpr"].consts:
-        yield defer(call, lambda: consts, invars=[], outvars=define(body.constvars))
+        yield defer(call, Held(consts), invars=[], outvars=define(body.constvars))
     for eqn in body.eqns:
         names = call.source_info.name_stack + eqn.source_info.name_stack
         yield from _inlined(

@@ -7,7 +7,7 @@ value for each channel, which go by their index.
 from collections.abc import Hashable, Sequence
 from heapq import heappop, heappush
 from itertools import chain
-from math import prod
+from math import isfinite, prod
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
@@ -19,7 +19,6 @@ from .dataflow import REACH, Dataflow
 from .equations import CAST, RETYPINGS, dtype_of, is_broadcast, is_view, shape_of
 from .frames import Frame
 from .polynomials import ONE, Polynomial, TooLong
-from .scalars import scalar_of
 from .sources import Source, operand_source
 from .views import View
 
@@ -108,7 +107,7 @@ class Algebra:
     def _formula(self, eqn: JaxprEqn, view: View) -> Polynomial | None:
         name, atoms = eqn.primitive.name, eqn.invars
         if name == "select_n":  # As jnp.var guards against having no elements.
-            which = scalar_of(self.flow, atoms[0])
+            which = self._finite(atoms[0])
             return None if which is None else self._input(atoms[1 + int(which)], view)
         inputs = [formula for atom in atoms if (formula := self._input(atom, view))]
         if len(inputs) < len(atoms):
@@ -132,7 +131,7 @@ class Algebra:
             case "reduce_sum":
                 return self._summed(a)
             case "pow":
-                return self._power(a, scalar_of(self.flow, atoms[1]))
+                return self._power(a, self._finite(atoms[1]))
             case "integer_pow":
                 return self._power(a, eqn.params["y"])
         return self._power(a, _POWERS.get(name))
@@ -140,7 +139,7 @@ class Algebra:
     def _input(self, atom: Any, view: View) -> Polynomial | None:
         if isinstance(atom, Var) and atom in self.values:
             return self.values[atom].formula
-        if (constant := scalar_of(self.flow, atom)) is not None:
+        if (constant := self._finite(atom)) is not None:
             return Polynomial.of(factor=constant)
         source = operand_source(self.flow, atom, view, self.frame.shape)
         last = len(self.frame.shape) - 1
@@ -149,6 +148,10 @@ class Algebra:
         if not any(map(source.is_same, self.operands)):
             self.operands.append(source)
         return Polynomial.of([source.is_same(one) for one in self.operands].index(True))
+
+    def _finite(self, atom: Any) -> float | None:
+        constant = self.flow.constant(atom)
+        return constant if constant is not None and isfinite(constant) else None
 
     def _summed(self, formula: Polynomial) -> Polynomial | None:
         sums = {ONE: Polynomial.of(factor=self._channels), _X: _SUM, _X * _X: _SQUARES}

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 from jax.extend.core.primitives import conv_general_dilated_p
 
 from .._api import general
@@ -58,13 +58,12 @@ def substitute(
     It can be transposed in its last `tangents` inputs, if `jaxpr` can. Where it is not known
     which inputs are tangents, `bare` fuses nothing, so that no call mixes them with the primals.
     """
-    if not isinstance(jaxpr, Jaxpr):
-        return jaxpr.replace(jaxpr=substitute(implementation, jaxpr.jaxpr, tangents, bare))
+    closed, jaxpr = jaxpr, opened(jaxpr)
     spans = [Span(eqn, [eqn]) for eqn in jaxpr.eqns]
     if contents(jaxpr).convolves:
         spans = open_jits(jaxpr, is_staging())
     eqns = [eqn for span in spans for eqn in span.eqns]
-    flow = Dataflow(eqns, jaxpr.outvars, jaxpr.invars[len(jaxpr.invars) - tangents :])
+    flow = Dataflow(closed, eqns, tangents)
     frames = {} if bare or implementation == "xla" else frames_of(flow)
     changes: Changes = {}
     layers: list[Layer] = []
@@ -96,7 +95,8 @@ def substitute(
         new = defer(flow.eqns[layer.anchor], run, invars=layer.inputs, outvars=layer.outputs)
         changes |= {position: changes.get(position, []) for position in layer.positions}
         changes[max(layer.positions)].append(new)
-    return jaxpr.replace(eqns=close_jits(spans, changes | flow.stranded(changes), jaxpr.outvars))
+    routed = jaxpr.replace(eqns=close_jits(spans, changes | flow.stranded(changes), jaxpr.outvars))
+    return routed if closed is jaxpr else closed.replace(jaxpr=routed)
 
 
 def _reason_for_lax(eqn: JaxprEqn) -> str | None:

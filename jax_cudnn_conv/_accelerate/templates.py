@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, lru_cache
-from math import sqrt
+from math import pi, sqrt
 from typing import Any
 
 import jax
@@ -22,7 +22,15 @@ _NO_MESH = jax.sharding.AbstractMesh((), ())
 _OTHER_SPELLINGS: list[tuple[str, Callable[..., Array]]] = [
     ("sigmoid", lambda z: 1 / (1 + jnp.exp(-z))),
     ("silu", lambda z: z / (1 + jnp.exp(-z))),
+    # In float32, this root's last digit is not that of the row's.
+    ("gelu", lambda z: z * (1 + jnp.tanh(jnp.sqrt(2 / pi) * (z + 0.044715 * z**3))) / 2),
+    ("gelu", lambda z: z * (1 + jnp.tanh(sqrt(2 / pi) * z * (1 + 0.044715 * z * z))) / 2),
     ("gelu_exact", lambda z: z * (1 + lax.erf(z * sqrt(0.5))) / 2),
+    ("softplus", lambda z: jnp.log1p(jnp.exp(z))),
+    ("softplus", lambda z: jnp.log(1 + jnp.exp(z))),
+    ("mish", lambda z: z * jnp.tanh(jnp.log1p(jnp.exp(z)))),
+    ("mish", lambda z: z * jnp.tanh(jnp.log(1 + jnp.exp(z)))),
+    ("leaky_relu", lambda z, slope: jnp.where(z < 0, slope * z, z)),
     ("elu", lambda z, alpha: jnp.where(z > 0, z, alpha * jnp.expm1(z))),
     ("elu", lambda z, alpha: jnp.where(z > 0, z, alpha * (jnp.exp(z) - 1))),
 ]

@@ -16,6 +16,7 @@ from ..support.platforms import cuda_text
 pytestmark = pytest.mark.usefixtures("gpu_lowering")
 
 X, W = normal(0, 2, 4, 4, 4), normal(1, 3, 3, 4, 4, scale=0.3)
+HALVES = np.arange(8) // 2
 
 
 def resized(x, *factors, method="nearest"):
@@ -41,6 +42,10 @@ BEFORE = {
     "repeat": (lambda x: x.repeat(3, 1).repeat(2, 2), (3, 2)),
     "broadcast": (broadcast, (2, 2)),
     "indexed": (lambda x: x[:, jnp.arange(8) // 2], (2, 1)),
+    "indexed_in_numpy": (lambda x: x[:, HALVES][:, :, HALVES], (2, 2)),
+    "indexed_by_a_list": (lambda x: x[:, :, HALVES.tolist()], (1, 2)),
+    "indexed_by_a_grid": (lambda x: x[:, HALVES[:, None], HALVES], (2, 2)),
+    "taken_in_a_jit": (jax.jit(lambda x: jnp.take(x, HALVES, 1)), (2, 1)),
     "tile": (lambda x: jnp.tile(x[:, :, None, :, None], (2, 1, 3, 1)).reshape(2, 8, 12, 4), (2, 3)),
     "tile_of_channels": (lambda x: jnp.tile(x, 2).reshape(2, 4, 8, 4), (1, 2)),
     "kron": (lambda x: jnp.kron(x, jnp.ones((1, 2, 3, 1))), (2, 3)),
@@ -55,12 +60,14 @@ BEFORE = {
         (2, 3),
     ),
     "set_in_zeros": (lambda x: jnp.zeros((2, 8, 11, 4)).at[:, 1::2, ::3].set(x), (2, 3)),
+    "set_by_numpy": (lambda x: jnp.zeros((2, 8, 4, 4)).at[:, np.arange(0, 8, 2)].set(x), (2, 1)),
     "tiled": (lambda x: jnp.tile(x, (1, 2, 2, 1)), None),
     "kron_with_twos": (lambda x: jnp.kron(x, jnp.full((1, 2, 2, 1), 2.0)), None),
     "stacked_with_another": (lambda x: jnp.stack([x, -x], 2).reshape(2, 8, 4, 4), None),
     "stacked_images": (lambda x: jnp.stack([x, x], 1).reshape(2, 8, 4, 4), None),
     "uneven_resize": (lambda x: jax.image.resize(x, (2, 6, 6, 4), "nearest"), None),
     "other_indices": (lambda x: x[:, (jnp.arange(8) + 1) // 2 - 1], None),
+    "other_numpy_indices": (lambda x: x[:, HALVES[::-1]], None),
     "bilinear": (lambda x: resized(x, 2, 2, method="bilinear"), None),
     "repeated_channels": (lambda x: x[..., :2].repeat(2, 3), None),
     "set_in_ones": (lambda x: jnp.ones((2, 8, 4, 4)).at[:, ::2].set(x), None),

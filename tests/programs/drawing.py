@@ -188,6 +188,7 @@ def convolution(draw, h, scope):
         lambda: conv(h, w),
         lambda: conv(jax.image.resize(halved(), CUBE, "nearest"), w),
         lambda: conv(halved().repeat(2, 1).repeat(2, 2), w),
+        lambda: conv(halved()[:, draw.one_of([0, 0, 1, 1], [0, 1, 0, 1]), :].repeat(2, 2), w),
         lambda: conv(jnp.tile(halved(), draw.one_of((2, 2), (2, 1, 2))).reshape(CUBE), w),
         lambda: conv(h, w, preferred_element_type=draw.one_of(None, jnp.float32)),
         lambda: conv(h, w, layout="NCHW"),
@@ -244,7 +245,10 @@ def arithmetic(draw, h, scope):
 
     other, operations = draw.one_of(
         (lambda: parameter(draw, h, scope), (jnp.add, jnp.multiply, jnp.subtract)),
-        (lambda: draw.one_of(0.5, -1.25, 1, 0), (jnp.add, jnp.multiply, jnp.subtract)),
+        (
+            lambda: draw.one_of(0.5, -1.25, 1, 0, lax.rsqrt(2.0) - 1),
+            (jnp.add, jnp.multiply, jnp.subtract),
+        ),
         (shared, (jnp.add, jnp.add, jnp.subtract)),
         (lambda: jnp.tanh(shared()), (jnp.add, jnp.multiply)),
         (lambda: convolution(draw, shared(), scope).reshape(h.shape), (jnp.add,)),
