@@ -1,6 +1,7 @@
 """Works out in NumPy what equations make from literals alone: numbers, and arrays of indices."""
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import jax
@@ -61,10 +62,15 @@ class Fillings:
     def __init__(self, eqns: Sequence[JaxprEqn]) -> None:
         self._numbers: dict[Var, np.ndarray] = {}
         for eqn in eqns:
-            if eqn.invars and all(self.of(atom) is not None for atom in eqn.invars):
-                self._add(eqn, list(map(self.of, eqn.invars)))
+            known = list(takewhile(lambda x: x is not None, map(self._typed, eqn.invars)))
+            if known and len(known) == len(eqn.invars):
+                self._add(eqn, known)
 
-    def of(self, atom: Any) -> np.ndarray | None:
+    def of(self, atom: Any) -> float | None:
+        number = self._typed(atom)
+        return None if number is None else float(number)
+
+    def _typed(self, atom: Any) -> np.ndarray | None:
         if not isinstance(atom, Literal):
             return self._numbers.get(atom)
         if shape_of(atom) or not _is_real(atom):
@@ -109,7 +115,7 @@ class Held(NamedTuple):
 
 def host_arrays(jaxpr: Any, eqns: Sequence[JaxprEqn]) -> dict[Var, Any]:
     """The NumPy arrays that it, or a jit that was opened into `eqns`, closes over."""
-    arrays = dict(zip(opened(jaxpr).constvars, getattr(jaxpr, "consts", ())))
+    arrays = dict(zip(opened(jaxpr).constvars, jaxpr.consts))
     for eqn in eqns:
         if isinstance(held := eqn.params.get("function"), Held):
             arrays.update(zip(eqn.outvars, held.arrays))

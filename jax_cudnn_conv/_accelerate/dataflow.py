@@ -92,8 +92,7 @@ class Dataflow:
 
     def constant(self, atom: Any) -> float | None:
         """The one real number that fills it, if that is known."""
-        number = self._fillings.of(atom)
-        return None if number is None else float(number)
+        return self._fillings.of(atom)
 
     def is_in_memory(self, atom: Any, use: Collection[int]) -> bool:
         """Whether it is written out in any case, so that XLA cannot fuse its making with `use`."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from .dataflow import Dataflow
+from .constants import Fillings
 from .equations import CAST, RETYPINGS, bind, dtype_of, is_view, opened, rule_source
 from .inlining import is_plain_jit
 from .sources import is_widening
@@ -60,11 +60,11 @@ class Algebra(NamedTuple):
     def of_jaxpr(self, jaxpr: Any, operands: Sequence[Formula]) -> Formula | None:
         """Of its last result."""
         jaxpr = opened(jaxpr)
-        flow = Dataflow(jaxpr, jaxpr.eqns)
+        fillings = Fillings(jaxpr.eqns)
         known: dict[Var, Formula | None] = dict(zip(jaxpr.invars, operands))
 
         def read(atom: Any) -> Formula | None:
-            if (constant := flow.constant(atom)) is not None:
+            if (constant := fillings.of(atom)) is not None:
                 return self.number(constant)
             return known.get(atom) if isinstance(atom, Var) else None
 
