@@ -86,7 +86,8 @@ class Fillings:
             self._numbers[result] = operands[0]
         elif name == CAST:
             # XLA's last digit may differ from NumPy's, and would decide which integer it is.
-            if _is_floating(result) or not floating:
+            computed = floating and not isinstance(eqn.invars[0], Literal)
+            if _is_floating(result) or not computed:
                 self._numbers[result] = in_numpy(INDEX_OPERATIONS, eqn, operands)
         elif floating and name in _REALS:
             self._numbers[result] = in_numpy(_REALS, eqn, list(map(np.float64, operands)))

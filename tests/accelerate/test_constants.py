@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from jax_cudnn_conv._accelerate.dataflow import Dataflow
+from jax_cudnn_conv._accelerate.inlining import open_jits
 
 
 def constant(fn):
@@ -41,3 +42,9 @@ def test_it_is_what_jax_computes(fn):
 @pytest.mark.parametrize("fn", UNKNOWN.values(), ids=UNKNOWN)
 def test_what_is_not_one_sure_number_is_left_alone(fn):
     assert constant(fn) is None
+
+
+def test_a_literal_that_an_opened_jit_casts_to_an_integer_is_known():
+    jaxpr = jax.make_jaxpr(lambda: jax.jit(lambda x: x.astype(jnp.int32))(127.0))()
+    (span,) = open_jits(jaxpr.jaxpr, staging=True)
+    assert Dataflow(jaxpr, span.eqns).constant(jaxpr.jaxpr.outvars[0]) == 127
