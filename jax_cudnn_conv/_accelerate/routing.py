@@ -189,5 +189,13 @@ def _retraced(param: Any, implementation: str | None, bare: bool) -> Any:
                     _retraced(eqn.params["jaxpr"], implementation, bare)
         routed = partial(_run_substituted, implementation, bare, param)
         new = jax.make_jaxpr(routed)(*_closed(param).in_avals)
+        if len(new.consts) > len(_closed(param).consts):
+            new = _with_consts_inside(new)
         versions[key] = new if isinstance(param, ClosedJaxpr) else new.jaxpr
     return versions[key]
+
+
+def _with_consts_inside(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """An opened jit brings out its arrays, which only another jit may hold."""
+    with jax.disable_jit(False):
+        return jax.make_jaxpr(jax.jit(jaxpr_as_fun(jaxpr)))(*jaxpr.in_avals)

@@ -9,6 +9,9 @@ from jax import lax
 from jax_cudnn_conv._accelerate.dataflow import Dataflow
 from jax_cudnn_conv._accelerate.inlining import open_jits
 
+from ..support.cases import normal
+from ..support.norms import assert_same, conv, problems_of
+
 
 def constant(fn):
     jaxpr = jax.make_jaxpr(fn)(2.0)
@@ -48,3 +51,26 @@ def test_a_literal_that_an_opened_jit_casts_to_an_integer_is_known():
     jaxpr = jax.make_jaxpr(lambda: jax.jit(lambda x: x.astype(jnp.int32))(127.0))()
     (span,) = open_jits(jaxpr.jaxpr, staging=True)
     assert Dataflow(jaxpr, span.eqns).constant(jaxpr.jaxpr.outvars[0]) == 127
+
+
+AROUND = {
+    "checkpoint": jax.checkpoint,
+    "scan": lambda f: lambda x, w: lax.scan(lambda x, _: (f(x, w), None), x, length=2)[0],
+    "cond": lambda f: lambda x, w: lax.cond(x.sum() < 1e9, f, lambda x, w: x, x, w),
+    "fori_loop": lambda f: lambda x, w: lax.fori_loop(0, 2, lambda _, x: f(x, w), x),
+    "two_checkpoints": lambda f: jax.checkpoint(jax.checkpoint(f)),
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_the_arrays_of_an_opened_jit_stay_inside_what_is_around_it(gpu_lowering, name):
+    @jax.jit
+    def layer(x, w):
+        return conv(x[:, np.array([3, 0, 2, 1])], w) + np.arange(4, dtype=np.float32)
+
+    def fn(x, w):
+        return AROUND[name](lambda x, w: jnp.tanh(layer(x, w)))(x, w)
+
+    args = normal(0, 2, 4, 4, 4), normal(1, 3, 3, 4, 4, scale=0.3)
+    assert [step.kind for step in problems_of(fn, *args)[0].epilogue] == ["add", "tanh"]
+    assert_same(fn, *args)
