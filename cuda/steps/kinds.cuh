@@ -131,3 +131,24 @@ struct snake_step : ReadsInput {
     return dy * (z * sine(2 * alpha * z) - s * s * inverse(alpha)) * inverse(alpha);
   }
 };
+
+struct prelu_step : leaky_relu_step {
+  static Real operand_gradient(Real dy, Real z, Real) { return z >= 0 ? 0 : dy * z; }
+};
+
+struct leaky_maximum_step : ReadsInput {
+  static Real apply(Real z, Real slope) { return (z > 0) == (slope < 1) ? z : slope * z; }
+  static Real gradient(Real dy, Real z, Real slope) {
+    Real above = slope < 1 ? 1 : slope, below = slope < 1 ? slope : 1;
+    return z > 0 ? above * dy : z < 0 ? below * dy : z == 0 ? (1 + slope) / 2 * dy : 0;
+  }
+};
+
+struct maximum_step : ReadsInput {
+  static Real apply(Real z, Real) { return relu_step::apply(z, 0); }
+  static Real gradient(Real dy, Real z, Real) { return z > 0 ? dy : z == 0 ? dy / 2 : 0; }
+};
+
+struct strict_leaky_relu_step : leaky_relu_step {
+  static Real gradient(Real dy, Real z, Real slope) { return z > 0 ? dy : slope * dy; }
+};

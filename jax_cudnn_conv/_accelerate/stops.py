@@ -95,10 +95,6 @@ def _not_a_step(flow: Dataflow, layer: Layer, eqns: list[JaxprEqn]) -> Stop:
         return Stop(
             f"{_named(eqn)} is a jit with shardings, donation or effects.", "Remove that jit."
         )
-    if name == "max" and 0 in map(flow.constant, eqn.invars):
-        return Stop(
-            f"maximum(x, 0){_at(eqn)} is not relu: its gradient at 0 differs.", "Use jax.nn.relu."
-        )
     if name == "select_n":
         return Stop(f"A where{_at(eqn)}, as in dropout or a mask, is no step that can be fused.")
     if len(eqns) > 1:

@@ -31,6 +31,8 @@ _OTHER_SPELLINGS: list[tuple[str, Callable[..., Array]]] = [
     ("mish", lambda z: z * jnp.tanh(jnp.log1p(jnp.exp(z)))),
     ("mish", lambda z: z * jnp.tanh(jnp.log(1 + jnp.exp(z)))),
     ("leaky_relu", lambda z, slope: jnp.where(z < 0, slope * z, z)),
+    ("prelu", lambda z, slope: jnp.where(z < 0, slope * z, z)),
+    ("strict_leaky_relu", lambda z, slope: jnp.where(z <= 0, slope * z, z)),
     ("elu", lambda z, alpha: jnp.where(z > 0, z, alpha * jnp.expm1(z))),
     ("elu", lambda z, alpha: jnp.where(z > 0, z, alpha * (jnp.exp(z) - 1))),
 ]
@@ -62,11 +64,10 @@ def known_rule_sources() -> frozenset[str]:
 def kinds_by_formula(dtype: jnp.dtype, parameter: Formula | None) -> dict[Formula | None, str]:
     """The activations of INPUT that take no parameter, or else those that take this one."""
     operands = [INPUT, parameter] if parameter else [INPUT]
+    fitting = [row for row in _traced(dtype) if has_parameter(row[0]) == bool(parameter)]
+    # Where two kinds have one formula, the last stays: a constant needs no operand.
+    fitting.sort(key=lambda row: bool(ACTIVATIONS[row[0]].constant) != (parameter == OPERAND))
     with jax.sharding.use_abstract_mesh(_NO_MESH):
-        found = {
-            Algebra(dtype).of_jaxpr(jaxpr, operands): kind
-            for kind, jaxpr in _traced(dtype)
-            if has_parameter(kind) == bool(parameter)
-        }
+        found = {Algebra(dtype).of_jaxpr(jaxpr, operands): kind for kind, jaxpr in fitting}
     found.pop(None, None)
     return found

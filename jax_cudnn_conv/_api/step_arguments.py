@@ -73,7 +73,10 @@ def activation(name: str, value: Any, layout: Layout, shape: Shape) -> list[Func
     if row and row.operand_gradient:
         if not given:
             raise ValueError(f"{name}={kind!r} needs its parameter: pass ({kind!r}, alpha)")
-        return [Applied(kind, operand=by_channel(f"{name}'s parameter", given[0], layout, shape))]
+        label = f"{name}'s parameter"
+        if (parameter := check.array(label, given[0])).ndim == 0:
+            parameter = jnp.broadcast_to(parameter, layout.sizes(shape)[-1:])
+        return [Applied(kind, operand=by_channel(label, parameter, layout, shape))]
     if not (row and row.constant):
         if given:
             raise ValueError(f"{name}={kind!r} takes no parameter, got {value!r}")

@@ -54,6 +54,17 @@ def _mish_gradient(dy: Array, z: Array, _: Any) -> Array:
     return dy * (t + z * ((1 - t) * (1 + t)) * jax.nn.sigmoid(z))
 
 
+def _leaky_gradient(dy: Array, z: Array, slope: Any) -> Array:
+    return jnp.where(z >= 0, dy, slope * dy)
+
+
+def _maximum_gradient(dy: Array, z: Array, slope: float) -> Array:
+    """Of the greater of z and slope * z. As in lax, they share a tie."""
+    above, below = max(1.0, slope), min(1.0, slope)
+    at_tie = jnp.where(z == 0, (1 + slope) / 2 * dy, 0)
+    return jnp.where(z > 0, above * dy, jnp.where(z < 0, below * dy, at_tie))
+
+
 def _snake(z: Array, alpha: Array) -> Array:
     return z + jnp.sin(alpha * z) ** 2 / (alpha + _SNAKE_EPSILON)
 
@@ -83,7 +94,7 @@ ACTIVATIONS = {
     "gelu_exact": Kind(partial(jax.nn.gelu, approximate=False), _exact_gelu_gradient, "input"),
     "leaky_relu": Kind(
         jax.nn.leaky_relu,
-        lambda dy, z, slope: jnp.where(z >= 0, dy, slope * dy),
+        _leaky_gradient,
         "input",
         constant=("negative_slope", 0.01),
         keeps_sign=True,
@@ -108,6 +119,27 @@ ACTIVATIONS = {
     ),
     "mish": Kind(jax.nn.mish, _mish_gradient, "input"),
     "snake": Kind(_snake, _snake_gradient, "input", _snake_alpha_gradient),
+    "prelu": Kind(
+        jax.nn.leaky_relu, _leaky_gradient, "input", lambda dy, z, _: jnp.where(z >= 0, 0, dy * z)
+    ),
+    # Relu and leaky relu as people write them by hand, which have other slopes at 0.
+    "maximum": Kind(
+        lambda z: jnp.maximum(z, 0), lambda dy, z, _: _maximum_gradient(dy, z, 0.0), "input"
+    ),
+    "leaky_maximum": Kind(
+        lambda z, negative_slope: jnp.maximum(z, negative_slope * z),
+        _maximum_gradient,
+        "input",
+        constant=("negative_slope", 0.01),
+        keeps_sign=True,
+    ),
+    "strict_leaky_relu": Kind(
+        lambda z, negative_slope: jnp.where(z > 0, z, negative_slope * z),
+        lambda dy, z, slope: jnp.where(z > 0, dy, slope * dy),
+        "input",
+        constant=("negative_slope", 0.01),
+        keeps_sign=True,
+    ),
 }
 
 KINDS = AFFINE | ACTIVATIONS | {"square": Kind(jnp.square, lambda dy, z, _: dy * (2 * z), "input")}

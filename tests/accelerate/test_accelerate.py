@@ -86,7 +86,7 @@ EPILOGUES = {
     "empty_pad": (lambda z, b: jnp.tanh(jnp.pad(z, 0, "reflect") + b), ("bias", "tanh")),
     "flattened": (lambda z, b: jnp.tanh((z.reshape(-1, 8) + b).ravel()), ("bias", "tanh")),
     "two_biases": (lambda z, b: jnp.tanh(z + b + b), ("bias", "bias", "tanh")),
-    "maximum_is_not_relu": (lambda z, b: jnp.maximum(z + b, 0), ("bias",)),
+    "maximum_is_not_relu": (lambda z, b: jnp.maximum(z + b, 0), ("bias", "maximum")),
     "another_rule_named_relu": (lambda z, b: relu(z + b), ("bias",)),
     "exact_gelu": (lambda z, b: jax.nn.gelu(z, approximate=False), ("gelu_exact",)),
     "sum_used_twice": (lambda z, b: (jax.nn.relu(z := z + b), z), ("bias",)),

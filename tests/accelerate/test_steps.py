@@ -77,15 +77,26 @@ SPELLINGS = [
     ("snake", lambda z, a: jnp.reciprocal(a + 1e-9) * jnp.sin(a * z) ** 2.0 + z),
     ("snake", lambda z, a: z + jnp.sin((a := jnp.exp(a)) * z) ** 2 / (a + 1e-9)),
     ("snake", lambda z, a: z + jnp.sin(2 * z) ** 2 / 2),
+    ("prelu", lambda z, a: jax.nn.leaky_relu(z, a)),
+    ("prelu", lambda z, a: jnp.where(z < 0, z * a[0], z)),
+    ("prelu", lambda z, a: nn.PReLU().apply({"params": {"negative_slope": a[0]}}, z)),
+    ("maximum", lambda z, a: jnp.maximum(0.0, z)),
+    ("maximum", lambda z, a: jnp.clip(z, min=0)),
+    ("maximum", lambda z, a: lax.max(z, jnp.zeros_like(z))),
+    ("leaky_maximum", lambda z, a: jnp.maximum(0.2 * z, z)),
+    ("leaky_maximum", lambda z, a: jnp.maximum(z, z * 3)),
+    ("leaky_maximum", lambda z, a: jnp.maximum(z, z * -0.5)),
+    ("strict_leaky_relu", lambda z, a: jnp.where(z > 0, z, 0.1 * z)),
+    ("strict_leaky_relu", lambda z, a: jnp.where(z <= 0, 0.1 * z, z)),
     # Another function, or another derivative at 0.
     ("", lambda z, a: z + jnp.sin(a * z) ** 2 / (a[::-1] + 1e-9)),
     ("", lambda z, a: z + jnp.sin(a * z) ** 2 / (a[:, None] + 1e-9)),
     ("", lambda z, a: z + jnp.sin(a * z) ** 2 / (a + 0.1)),
-    ("", lambda z, a: jnp.where(z > 0, z, 0.1 * z)),
-    ("", lambda z, a: jnp.where(z <= 0, 0.1 * z, z)),
+    ("", lambda z, a: jnp.where(z > 0, z, a * z)),
+    ("", lambda z, a: jnp.maximum(z, 0.1)),
+    ("", lambda z, a: jnp.maximum(z, a * z)),
     ("", lambda z, a: jnp.log(2 + jnp.exp(z))),
     ("", lambda z, a: z * sigmoid(1.702 * z)),
-    ("", lambda z, a: jax.nn.leaky_relu(z, a)),
     ("", lambda z, a: jax.nn.elu(z, -1.0)),
 ]
 
@@ -99,6 +110,18 @@ def test_spellings(kind, activation):
     assert steps(fn, *(array.astype(BF16) for array in (X, W, B))) == kind
     if kind:
         assert_same(fn, X, W, B)
+
+
+KINKED = [(kind, activation) for kind, activation in SPELLINGS if "relu" in kind or "max" in kind]
+
+
+@pytest.mark.parametrize(("kind", "activation"), KINKED)
+def test_the_slope_at_the_kink_is_that_of_the_spelling(backend, kind, activation):
+    def fn(x, w, a):
+        return activation(conv(activation(x, a), w), a)
+
+    # One sample is blank, so all of its values are at the kink, before and after the layer.
+    assert_same(fn, X * (np.arange(4) > 0)[:, None, None, None].astype(X.dtype), W, B)
 
 
 def channels_first(x):

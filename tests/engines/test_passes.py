@@ -70,7 +70,9 @@ def test_the_direct_convolution(name):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
-@pytest.mark.parametrize("activation", sorted([*reference_steps.ACTIVATIONS, "snake"]))
+@pytest.mark.parametrize(
+    "activation", sorted([*reference_steps.ACTIVATIONS, *reference_steps.LEARNED])
+)
 def test_each_functor(activation, dtype):
     case = Block((2, 40, 8), (1,), 8, activation=activation, bias="sample", dtype=dtype)
     forward, backward = problems_of(case, "fprop", "bias_grad")[:2]

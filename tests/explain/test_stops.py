@@ -31,7 +31,6 @@ clipped.defvjp(lambda x: (x, None), lambda _, dy: (jnp.clip(dy, -1, 1),))
 STOPS = {
     "nothing": (lambda y, x: relu(y), None, None),
     "skip": (lambda y, x: conv(z := relu(y), W) * 2 + jnp.sin(z), None, None),
-    "maximum": (lambda y, x: jnp.maximum(y, 0), "maximum(x, 0) at test_stops.py:", "jax.nn.relu"),
     "unknown": (lambda y, x: jnp.sin(y), "sin at test_stops.py:", None),
     "expression": (lambda y, x: y * jnp.cos(y), "begins with cos at", None),
     "subtracted": (lambda y, x: BIAS - y, "sub at", "addition"),

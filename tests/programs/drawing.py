@@ -21,7 +21,8 @@ from ..support.cases import normal
 CUBE = (4, 4, 4, 4)
 SHAPES = [CUBE, (1, *CUBE), (4, 16, 4), (64, 4), (4, 4, 16), (4, 4, 4, 2, 2), (2, 8, 4, 1, 4)]
 # 16-bit rounding moves values across a kink, and then no two programs' gradients agree.
-KINKED = ("relu", "leaky_relu", "elu", "relu6", "hard_sigmoid", "hard_swish")
+KINKED = ("relu", "leaky_relu", "elu", "relu6", "hard_sigmoid", "hard_swish", "prelu")
+KINKED += ("maximum", "leaky_maximum", "strict_leaky_relu")
 MAX_DEPTH = 2
 
 
@@ -262,7 +263,7 @@ def activation(draw, h, scope):
     if draw.chance(0.2):
         # Near misses of the table's.
         smooth = [lambda z: z * jax.nn.sigmoid(1.7 * z), lambda z: z * jnp.tanh(z), jnp.sin]
-        kinked = [lambda z: jnp.maximum(z, 0), lambda z: jnp.where(z > 0, z, 0.5 * z)]
+        kinked = [lambda z: jnp.maximum(z, 0.5), lambda z: jnp.where(z > 0, 0.5 * z, z)]
         return draw.one_of(*smooth, *kinked * (not draw.smooth))(h)
     row = ACTIVATIONS[draw.one_of(*(k for k in ACTIVATIONS if not (draw.smooth and k in KINKED)))]
     if row.operand_gradient:

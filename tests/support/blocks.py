@@ -29,7 +29,7 @@ class Block(Case):
             "scale": self.scale,
             "bias": self.bias,
             "residual": self.residual and "full",
-            "alpha": self.activation == "snake" and "channel",
+            "alpha": self.activation in reference_steps.LEARNED and "channel",
         }
         operands = {}
         for i, (name, extent) in enumerate(extents.items()):
@@ -122,8 +122,11 @@ def random_block(rng):
         return choices[rng.integers(len(choices))]
 
     case = random_case(rng)
-    activation = pick(case.activation, case.activation, pick("snake", "leaky_relu", "identity"))
-    constants = {"leaky_relu": (None, 0.2, 0.0, -0.5, 3.0), "elu": (None, 0.5)}
+    activation = pick(
+        case.activation, case.activation, pick(*reference_steps.LEARNED, "leaky_relu", "identity")
+    )
+    leaky = ("leaky_relu", "leaky_maximum", "strict_leaky_relu")
+    constants = dict.fromkeys(leaky, (None, 0.2, 0.0, -0.5, 3.0)) | {"elu": (None, 0.5)}
     sixteen_bits = case.dtype in ("bfloat16", "float16")
     wide = [what for what in ("w", "operands", "y") if sixteen_bits and rng.integers(3) == 0]
     return as_block(

@@ -41,6 +41,15 @@ def _leaky_slope(z, slope):
     return np.where(z >= 0, 1, slope)
 
 
+def _strict_slope(z, slope):
+    return np.where(z > 0, 1, slope)
+
+
+def _greater_slope(z, slope):
+    own_share = np.heaviside((1 - slope) * z, 0.5)
+    return np.nan_to_num(own_share + slope * (1 - own_share))
+
+
 ACTIVATIONS = {
     "identity": Reference(lambda z, _: z, lambda z, _: np.ones_like(z)),
     "sigmoid": Reference(
@@ -88,6 +97,15 @@ ACTIVATIONS = {
         lambda z, _: np.logaddexp(z, 0), lambda z, _: expit(z), lambda y, _: -np.expm1(-y)
     ),
     "mish": _analytic(lambda z, _: z * np.tanh(np.log(1 + np.exp(z)))),
+    "maximum": Reference(
+        lambda z, _: np.maximum(z, 0), lambda z, _: _greater_slope(z, 0), None, (0,)
+    ),
+    "leaky_maximum": Reference(
+        lambda z, slope: np.maximum(z, slope * z), _greater_slope, _greater_slope, (0,), 0.01
+    ),
+    "strict_leaky_relu": Reference(
+        lambda z, slope: z * _strict_slope(z, slope), _strict_slope, _strict_slope, (0,), 0.01
+    ),
 }
 
 KINDS = ACTIVATIONS | {
@@ -95,7 +113,11 @@ KINDS = ACTIVATIONS | {
     "scale": _analytic(np.multiply, operand_slope=lambda z, p: z),
     "square": _analytic(lambda z, _: z * z),
     "snake": _analytic(_snake, operand_slope=lambda z, p: _snake(z, p + 1e-30j).imag * 1e30),
+    "prelu": ACTIVATIONS["leaky_relu"]._replace(
+        slope_from_output=None, operand_slope=lambda z, _: np.minimum(z, 0)
+    ),
 }
+LEARNED = ("snake", "prelu")
 
 
 def activate(name, z):

@@ -323,10 +323,12 @@ bool cudnn_has_steps(const Problem& problem) {
   // In cuDNN 9.19 the engines can leave NaN in the outputs if there is a second one in float32.
   if (problem.has(kSaved) && problem.type(kSaved) == Dtype::kFloat32) return false;
   return std::all_of(problem.epilogue.begin(), problem.epilogue.end(), [](const Step& step) {
+    auto builder = step_builders().find(step.kind);
+    if (builder == step_builders().end()) return false;
     // Its engines take the greater of z and slope * z.
-    if (step.kind == "leaky_relu" && step.constant > 1) return false;
+    if (builder->second == leaky && step.constant > 1) return false;
     // In cuDNN 9.19 the engines accept an operand for each sample, and then fault.
-    return !step.pulls_back && step.extent != Extent::kSample && step_builders().count(step.kind);
+    return !step.pulls_back && step.extent != Extent::kSample;
   });
 }
 

@@ -56,6 +56,11 @@ Tensor binary(StepGraph& g, Tensor z, Tensor operand, float) {
   return g.apply(kMode, z, operand);
 }
 
+inline Tensor leaky(StepGraph& g, Tensor z, Tensor, float slope) {
+  return g.graph.pointwise(z,
+                           Pointwise().set_mode(Mode::RELU_FWD).set_relu_lower_clip_slope(slope));
+}
+
 inline const std::map<std::string, StepBuilder>& step_builders() {
   static const auto& builders = *new std::map<std::string, StepBuilder>{
       {"add", binary<Mode::ADD>},
@@ -71,11 +76,10 @@ inline const std::map<std::string, StepBuilder>& step_builders() {
       {"hard_sigmoid", [](StepGraph& g, Tensor z, Tensor, float) { return g.hard_sigmoid(z); }},
       {"hard_swish", [](StepGraph& g, Tensor z, Tensor,
                         float) { return g.apply(Mode::MUL, z, g.hard_sigmoid(z)); }},
-      {"leaky_relu",
-       [](StepGraph& g, Tensor z, Tensor, float slope) {
-         return g.graph.pointwise(
-             z, Pointwise().set_mode(Mode::RELU_FWD).set_relu_lower_clip_slope(slope));
-       }},
+      {"maximum", unary<Mode::RELU_FWD>},
+      {"leaky_relu", leaky},
+      {"leaky_maximum", leaky},
+      {"strict_leaky_relu", leaky},
       {"elu",
        [](StepGraph& g, Tensor z, Tensor, float alpha) {
          return g.graph.pointwise(z, Pointwise().set_mode(Mode::ELU_FWD).set_elu_alpha(alpha));
