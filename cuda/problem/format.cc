@@ -28,6 +28,7 @@ const Fields<Problem, int64_t> kNumbers = {
     {"copies", &Problem::copies}};
 const Fields<Problem, bool> kFlags = {{"transposed", &Problem::transposed},
                                       {"rectifies", &Problem::rectifies},
+                                      {"by_line", &Problem::by_line},
                                       {"centres", &Problem::centres},
                                       {"clamps", &Problem::clamps},
                                       {"taps_major", &Problem::taps_major},

@@ -83,11 +83,22 @@ int64_t Problem::full_operand_bytes() const {
   return total;
 }
 
+int64_t Problem::sample_pixels() const {
+  int64_t Axis::* size = transposed || op == Op::kDgrad ? &Axis::x : &Axis::y;
+  return axes[2].*size * (by_line ? 1 : axes[0].*size * axes[1].*size);
+}
+
+int64_t Problem::operand_rows() const {
+  Operand all = values();
+  return all.elements() / all.shape.back() / sample_pixels();
+}
+
 Problem Problem::linear(Op part) const {
   Problem bare = *this;
   bare.op = part;
   bare.prologue = bare.epilogue = {};
-  bare.prologue_of = kX, bare.saved_at = -1, bare.transposed = bare.rectifies = false;
+  bare.prologue_of = kX, bare.saved_at = -1,
+  bare.transposed = bare.rectifies = bare.by_line = false;
   bare.moments = Extent::kNone;
   bare.input_ports = {{part == Op::kDgrad ? kY : kX, dtype}, {part == Op::kWgrad ? kY : kW, dtype}};
   Dtype made = part == op ? type(result()) : part == Op::kWgrad ? type(kDw) : dtype;
@@ -133,7 +144,7 @@ Operand Problem::operand(Role role) const {
     Extent extent =
         role < kOperand ? Extent::kFull : epilogue.at((role - kOperand) % kMaxSteps).extent;
     if (extent == Extent::kChannel) return {whole.back()};
-    if (extent == Extent::kSample) return {batch, whole.back()};
+    if (extent == Extent::kSample) return {operand_rows(), whole.back()};
     return whole;
   };
   return {{role, type(role)}, shape()};

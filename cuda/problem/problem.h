@@ -82,6 +82,7 @@ struct Problem {
   int saved_at = -1;        // Value 0 is the convolution's, and value i + 1 the result of step i.
   bool transposed = false;  // A backward call is that of a dgrad: kY and kX trade shapes.
   bool rectifies = false;   // The sum with kCarried goes through relu's derivative at x.
+  bool by_line = false;     // An operand by sample has a row for each line of pixels instead.
   Extent moments = Extent::kNone;
   // A norm divides each row by the root of its mean square plus epsilon.
   bool centres = false;  // It subtracts the row's mean first.
@@ -139,6 +140,9 @@ struct Problem {
 
   // The dgrad of a backward call, with the steps that lead on to dx.
   Problem input_gradient() const;
+  // Of an operand by sample, and the pixels that share each of them.
+  int64_t operand_rows() const;
+  int64_t sample_pixels() const;
   int64_t moment_rows() const { return moments == Extent::kSample ? batch : 1; }
 
   // Without the leading slice axis.

@@ -81,6 +81,9 @@ void validate_steps(const Problem& p) {
   require(p.normalises() ? std::all_of(p.epilogue.begin(), p.epilogue.end(), by_matrix)
                          : !p.centres && !p.clamps && p.epsilon == 0,
           "centres, clamps and epsilon are for a norm, whose operands have a row for each sample");
+  require(!p.by_line || (p.forward() && p.moments == Extent::kNone && !p.has_input_operands() &&
+                         !p.offers("stencil") && !p.offers("banded")),
+          "by_line is for the epilogue of a dense fprop or dgrad without moments");
   require(!p.rectifies || p.has(kCarried), "rectifies is for a call with a carried gradient");
   require(p.moments == Extent::kNone ||
               (p.moments != Extent::kFull && p.forward() && !p.has_activation() && p.saved_at < 0 &&

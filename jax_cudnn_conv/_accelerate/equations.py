@@ -1,6 +1,6 @@
 """What an equation is, and what the jaxprs nested in it hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any, NamedTuple
@@ -49,6 +49,13 @@ def dtype_of(atom: Any) -> jnp.dtype:
 
 def has_static_shape(atom: Any) -> bool:
     return not any(map(jax.export.is_symbolic_dim, shape_of(atom)))
+
+
+def is_on_explicit_mesh(eqn: JaxprEqn, atoms: Iterable[Any]) -> bool:
+    meshes = [jax.sharding.get_abstract_mesh(), *(atom.aval.sharding.mesh for atom in atoms)]
+    with eqn.ctx.manager:
+        meshes.append(jax.sharding.get_abstract_mesh())
+    return any(mesh.explicit_axes for mesh in meshes)
 
 
 def is_placed_alike(a: Any, b: Any) -> bool:

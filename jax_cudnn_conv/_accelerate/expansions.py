@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.extend.core import Var
 from jax.sharding import get_abstract_mesh
 
+from .._api.applied import Applied
 from .._api.call import Layout
-from .._api.fusion import Applied
 from .._api.projection import Projection, project
 from .._model.kinds import AFFINE
 from .._model.steps import MAX_STEPS

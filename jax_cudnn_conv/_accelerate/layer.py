@@ -1,7 +1,7 @@
 """A convolution with the equations that have joined it, and the call that replaces them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +9,8 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
 from .._api import general
-from .._api.fusion import Applied, Fusion
+from .._api.applied import Applied
+from .._api.fusion import Fusion
 from .._model.dtypes import sum_dtype, widen
 from .._model.geometry import Shape
 from .._model.problem import Junction
@@ -17,7 +18,7 @@ from .._model.steps import Extent
 from . import views
 from .equations import bind, dtype_of, shape_of
 from .sources import Source
-from .views import View
+from .views import Part, View
 
 
 class FoundStep(NamedTuple):
@@ -66,6 +67,22 @@ class Making(NamedTuple):
         return views.arrange(x, self.source.view, self.shape), steps
 
 
+class Shuffle(NamedTuple):
+    """Depth-to-space, in the terms of `_api/shuffling.py`."""
+
+    rows: Shape
+    features: tuple[Part, ...]  # In the order that it wants them.
+    view: View  # Of the user's result, in the axes that the layer's has with those rows.
+
+    def ordered(self, array: Array, axis: int) -> Array:
+        """Weights or an operand, whose features lie along that axis."""
+        if array.shape[axis] == 1:
+            return array
+        own = tuple(part._replace(axis=axis) for part in self.features)
+        whole = views.whole(array.shape)
+        return views.restore(array, (*whole[:axis], own, *whole[axis + 1 :]))
+
+
 def operands_of(steps: Sequence[FoundStep]) -> list[Any]:
     return [step.operand.atom for step in steps if isinstance(step.operand, Source)]
 
@@ -93,6 +110,7 @@ class Layer:
     before_junction: bool = False  # As in `Fusion`.
     making: Making | None = None
     result_view: View | None = None  # To give the fused result, before `views`.
+    shuffle: Shuffle | None = None  # Its view stands for both of those.
 
     @classmethod
     def of(cls, eqn: JaxprEqn, position: int) -> "Layer":
@@ -134,17 +152,28 @@ class Layer:
         lhs, rhs, before, after = self.arguments(*inputs)
         made_from = self.making and self.making.given(*inputs[-len(self.making.inputs) :])
         links = self.moments, self.junction, self.before_junction, made_from, self.parts
-        fusion = Fusion(before, after, dtype_of(self.result), *links)
+        fusion, result_view = Fusion(before, after, dtype_of(self.result), *links), self.result_view
+        if self.shuffle:
+            rhs, fusion = self._shuffling(self.shuffle, rhs, fusion)
+            result_view = self.shuffle.view
         result, *rest = general.run(
             lhs.astype(self.dtype), rhs, self.params, fusion, implementation, self.upsampling
         )
-        if self.result_view is not None:
-            result = views.restore(result, self.result_view)
+        if result_view is not None:
+            result = views.restore(result, result_view)
         for view in self.views:
             result = bind(view, result)
         if self.junction and self._is_viewed:
             rest[-1] = views.restore(rest[-1], self.lhs.view)
         return [result, *rest]
+
+    def _shuffling(self, shuffle: Shuffle, rhs: Array, fusion: Fusion) -> tuple[Array, Fusion]:
+        _, rhs_spec, out_spec = self.params["dimension_numbers"]
+        after = [
+            s if s.operand is None else replace(s, operand=shuffle.ordered(s.operand, out_spec[1]))
+            for s in fusion.after
+        ]
+        return shuffle.ordered(rhs, rhs_spec[0]), fusion._replace(after=after, rows=shuffle.rows)
 
     @property
     def _is_viewed(self) -> bool:

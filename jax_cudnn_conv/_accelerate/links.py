@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import conv_general_dilated_p
 
@@ -16,7 +15,7 @@ from .._model.geometry import Shape
 from .._model.steps import Extent
 from . import views
 from .dataflow import REACH, Dataflow
-from .equations import dtype_of, is_view, shape_of, var_like
+from .equations import dtype_of, is_on_explicit_mesh, is_view, shape_of, var_like
 from .frames import Frame
 from .layer import Layer, Making
 from .prologue import before_views
@@ -113,15 +112,11 @@ class Links:
 
 def _can_link(flow: Dataflow, layer: Layer) -> bool:
     eqn = flow.eqns[layer.anchor]
-    meshes = [jax.sharding.get_abstract_mesh()]
-    with eqn.ctx.manager:
-        meshes.append(jax.sharding.get_abstract_mesh())
-    atoms: list[Any] = [*layer.inputs, layer.result]
-    meshes += [atom.aval.sharding.mesh for atom in atoms]
     return (
         layer.dtype.name in GPU_DTYPES
+        and not layer.shuffle
         and 0 not in (*layer.lhs_shape, *layer.shape)
-        and not any(mesh.explicit_axes for mesh in meshes)
+        and not is_on_explicit_mesh(eqn, [*layer.inputs, layer.result])
         and not flow.is_tangent(layer.result)
         and not _is_weight_gradient(eqn)
     )

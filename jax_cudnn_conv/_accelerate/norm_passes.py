@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._api import passes
-from .._api.fusion import Applied
+from .._api.applied import Applied
 from .._model.dtypes import widen
 from .._model.geometry import Shape
 from .._model.steps import Steps

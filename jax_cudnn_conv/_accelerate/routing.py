@@ -45,6 +45,7 @@ from .pools import replace_pools
 from .prologue import take_concatenation, take_input_activation, take_padding
 from .rules import Rules, bind_with_rules
 from .running_sums import cut_running_sums
+from .shuffles import take_shuffle
 from .templates import known_rule_sources
 from .upsampling import take_upsampling
 from .weights import take_weights
@@ -125,6 +126,7 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
         take_weights(flow, layer)
         flow.claimed.update(layer.positions)
         take_epilogue(flow, layer)
+        take_shuffle(flow, layer)
     elif has_integer_engines(flow, layer):
         layer.params["declined"] = IN_LAX
     return layer

@@ -12,9 +12,10 @@ from .._model.kinds import AFFINE
 from .._model.options import current_options
 from .._model.problem import Op, Problem
 from . import arguments as check
-from . import statistics, step_arguments, upsampling
-from .call import Layout
-from .fusion import Applied, Fusion, run_fused
+from . import shuffling, statistics, step_arguments, upsampling
+from .applied import Applied
+from .call import Layout, Layouts
+from .fusion import Fusion, run_fused
 from .sharding import OutSharding, check_out_sharding
 from .step_arguments import ActivationLike, Function
 
@@ -22,7 +23,7 @@ from .step_arguments import ActivationLike, Function
 def run_block(
     op: Op,
     geometry: Geometry,
-    layouts: tuple[Layout, Layout, Layout],
+    layouts: Layouts,
     x: Array,
     w: Array,
     *,
@@ -41,13 +42,15 @@ def run_block(
     implementation: str | None,
     repeats: Shape = (),
     parts: Shape = (),
+    blocks: Shape = (),
 ) -> Array:
     """`geometry` is that of x with its pixels repeated this often on each spatial axis. x may
-    be a concatenation of `parts` with so many channels."""
+    be a concatenation of `parts` with so many channels. `blocks` are those of depth-to-space."""
     data = jnp.result_type(x, w) if dtype is None else check.floating_dtype("dtype", dtype)
     settings = check.precision(precision), check.implementation(implementation), current_options()
     problem = Problem(op, geometry, data, *settings)
     layout, shape = layouts[2], layouts[2].shape(problem.result_shape[1:])
+    large_shape = shuffling.shuffled_shape(shape, layout, blocks) if blocks else shape
 
     affine = _affine({"input_scale": input_scale, "input_shift": input_shift}, layouts[0], x.shape)
     before = step_arguments.activation("input_activation", input_activation, layouts[0], x.shape)
@@ -55,7 +58,9 @@ def run_block(
     nonlinear = step_arguments.activation("activation", activation, layout, shape)
     skip: list[Function] = []
     if residual is not None:
-        skip.append(Applied("add", operand=step_arguments.residual(residual, shape)))
+        added = step_arguments.residual(residual, large_shape)
+        added = shuffling.unshuffled(added, layout, blocks) if blocks else added
+        skip.append(Applied("add", operand=added))
     late = check.flag("residual_after_activation", residual_after_activation)
     after += nonlinear + skip if late else skip + nonlinear
 
@@ -82,10 +87,13 @@ def run_block(
         x = upsampling.repeated(x, layouts[0], repeats)
     fused = _fusable(after, result_dtype)
     fusion = Fusion(prologue, fused, result_dtype, made_from=made_from, parts=parts * (x is joined))
+    if blocks and len(fused) == len(after):
+        fusion = fusion._replace(rows=(*blocks[:-1], 1))
+        blocks = (*[1] * (len(blocks) - 1), blocks[-1])
     (y,) = run_fused(problem, layouts, check_out_sharding(out_sharding), x, w, fusion)
     for function in after[len(fused) :]:
         y = function(y)
-    return y
+    return shuffling.shuffled(y, layout, blocks) if blocks else y
 
 
 def _channel_last(

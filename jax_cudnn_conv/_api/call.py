@@ -77,10 +77,13 @@ class Layout:
         return lax.rev(array, range(array.ndim - 2)) if self.flipped else array
 
 
+Layouts = tuple[Layout, Layout, Layout]  # Of the two operands and the result.
+
+
 @dataclass(frozen=True)
 class Call:
     problem: Problem
-    layouts: tuple[Layout, Layout, Layout]  # Of the two operands and the result.
+    layouts: Layouts
     out_sharding: OutSharding = None
     moments: Extent | None = None
     before_junction: bool = False

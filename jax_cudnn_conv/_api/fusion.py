@@ -1,7 +1,7 @@
-"""Steps with their operands as the caller has them, and the typed problem that they make."""
+"""What a call is to fuse, and the typed problem that it makes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import reduce
 from itertools import takewhile
 from typing import NamedTuple
@@ -11,30 +11,18 @@ from jax import Array
 
 from .._lowering.concatenated import with_parts
 from .._lowering.fusing import may_normalise_on_load
-from .._model.dtypes import is_quantised, sum_dtype, widen
+from .._model.dtypes import is_quantised, sum_dtype
 from .._model.geometry import Shape
 from .._model.kinds import AFFINE
 from .._model.problem import Junction, Problem
 from .._model.steps import Extent, Step, Steps
 from .._primitives.fed import Recipe
-from .call import Call, Layout, convolution
+from . import shuffling
+from .applied import Applied
+from .call import Call, Layout, Layouts, convolution
 from .sharding import OutSharding, explicit_mesh
 
 _CHANNEL_FIRST_FLOAT64 = "channel-first float64 is faster in lax"
-
-
-@dataclass(frozen=True, eq=False)
-class Applied:
-    kind: str
-    constant: float = 0.0
-    # With the axes of the value that it meets, in the caller's layout. Any of them may be 1 long.
-    operand: Array | None = None
-    rounded: bool = False  # As in `Step`.
-
-    def __call__(self, value: Array) -> Array:
-        """Unfused."""
-        result = Step(self.kind, self.constant).apply(widen(value), self.operand)
-        return result.astype(value.dtype) if jnp.issubdtype(value.dtype, jnp.inexact) else result
 
 
 class Fusion(NamedTuple):
@@ -48,11 +36,12 @@ class Fusion(NamedTuple):
     # The input is these steps of this array. Here all axes are channel-last.
     made_from: tuple[Array, Sequence[Applied]] | None = None
     parts: Shape = ()  # The input is a concatenation of arrays with so many channels.
+    rows: Shape = ()  # The result is shuffled by these factors; see shuffling.py.
 
 
 def run_fused(
     bare: Problem,
-    layouts: tuple[Layout, Layout, Layout],
+    layouts: Layouts,
     out_sharding: OutSharding,
     a: Array,
     b: Array,
@@ -60,6 +49,8 @@ def run_fused(
 ) -> list[Array]:
     """The results of `convolution`. Operands are rounded to `bare.dtype`. Float32 weights of 16-bit
     data get a float32 dw."""
+    if fusion.rows:
+        return [_run_shuffled(bare, layouts, out_sharding, a, b, fusion)]
     wanted = fusion.dtype or bare.dtype
     if is_quantised(bare.dtype, wanted):
         call = Call(bare.storing(bare.result, wanted), layouts, out_sharding)
@@ -73,7 +64,7 @@ def run_fused(
         prologue=tuple(Step(one.kind, one.constant) for one in fusion.before),
         prologue_of=problem.operands[0],
         junction=fusion.junction,
-        epilogue=tuple(_step(one, layouts[2], problem.dtype) for one in fusion.after),
+        epilogue=tuple(_step(one, layouts[2], problem) for one in fusion.after),
     )
     if _loses_to_lax(problem, layouts[0]):
         problem = problem.but(implementation="xla", declined=_CHANNEL_FIRST_FLOAT64)
@@ -88,6 +79,19 @@ def run_fused(
     call = Call(problem, layouts, out_sharding, fusion.moments, fusion.before_junction, activation)
     y, *rest = convolution(call, a, b, operands, recipe)
     return [y.astype(wanted), *rest]
+
+
+def _run_shuffled(
+    bare: Problem, layouts: Layouts, out_sharding: OutSharding, a: Array, b: Array, fusion: Fusion
+) -> Array:
+    rows, plain = fusion.rows, fusion._replace(rows=())
+    operands = [step.operand for step in fusion.after]
+    typed_apart = explicit_mesh((a, b, *operands), out_sharding)
+    if typed_apart or not shuffling.can_fold(bare, fusion.after, rows):
+        (y,) = run_fused(bare, layouts, out_sharding, a, b, plain)
+        return shuffling.shuffled(y, layouts[2], rows)
+    bare, layouts, a, b, after = shuffling.folded(bare, layouts, a, b, fusion.after, rows)
+    return run_fused(bare, layouts, out_sharding, a, b, plain._replace(after=after))[0]
 
 
 def _recipe(problem: Problem, x: Array, steps: Sequence[Applied]) -> tuple[Recipe | None, Steps]:
@@ -109,12 +113,14 @@ def _loses_to_lax(problem: Problem, data: Layout) -> bool:
     return problem.dtype == jnp.float64 and data.order[-1] == 1 and not problem.steered
 
 
-def _step(applied: Applied, layout: Layout, data: jnp.dtype) -> Step:
+def _step(applied: Applied, layout: Layout, problem: Problem) -> Step:
     if applied.operand is None:
         return Step(applied.kind, applied.constant)
+    data, line = problem.dtype, problem.result_shape[-2]
     dtype = data if applied.operand.dtype == data else sum_dtype(data)
-    extent = _extent(layout.sizes(applied.operand.shape))
-    return Step(applied.kind, extent=extent, dtype=dtype, rounded=applied.rounded)
+    sizes = layout.sizes(applied.operand.shape)
+    step = Step(applied.kind, extent=_extent(sizes), dtype=dtype, rounded=applied.rounded)
+    return replace(step, by_line=step.extent == "full" and sizes[-2] == 1 < line)
 
 
 def _extent(sizes: Shape) -> Extent:

@@ -18,7 +18,7 @@ from .._model.geometry import ZEROS, Axis, Geometry, Shape, dilated
 from .._model.options import current_options
 from .._model.problem import Op, Problem, unsupported
 from . import arguments as check
-from .call import Layout
+from .call import Layout, Layouts
 from .fusion import Fusion, run_fused
 from .padding import Padding, PaddingMode, forward_axes, transposed_axes
 from .shapes import forward_geometry, layouts_of
@@ -115,9 +115,7 @@ def run(
     )
     precision = check.precision(params["precision"] or lax.Precision.DEFAULT)
 
-    def call(
-        op: Op, g: Geometry, layouts: tuple[Layout, Layout, Layout], a: Array, b: Array
-    ) -> list[Array]:
+    def call(op: Op, g: Geometry, layouts: Layouts, a: Array, b: Array) -> list[Array]:
         problem = Problem(op, g, dtype, precision, implementation, current_options())
         if implementation is None and "declined" in params:
             problem = problem.but(implementation="xla", declined=params["declined"])
@@ -188,9 +186,7 @@ def _padding(params: Params) -> tuple[Padding, PaddingMode]:
     return params["padding"], params.get("padding_mode", ZEROS)
 
 
-def _as_wgrad(
-    lhs: Array, rhs: Array, params: Params
-) -> tuple[Op, Geometry, tuple[Layout, Layout, Layout], Array, Array]:
+def _as_wgrad(lhs: Array, rhs: Array, params: Params) -> tuple[Op, Geometry, Layouts, Array, Array]:
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     x, dy = (Layout((spec[1], *spec[2:], spec[0])) for spec in (lhs_spec, rhs_spec))
     batch, *sizes, channels = x.sizes(lhs.shape)

@@ -16,7 +16,7 @@ from .._model.steps import Derivative, Step, operand_name
 from .._primitives.pullback import pull_back
 from . import arguments as check
 from .arguments import DimensionNumbers, IntOrInts
-from .call import Layout
+from .call import Layout, Layouts
 from .fusion import Fusion, run_fused
 from .padding import Padding, PaddingMode
 from .shapes import forward_geometry, layouts_of
@@ -138,7 +138,7 @@ def _check_dy(dy: Array, g: Geometry, layout: Layout) -> None:
 def _run(
     op: Op,
     geometry: Geometry,
-    layouts: tuple[Layout, Layout, Layout],
+    layouts: Layouts,
     a: Array,
     b: Array,
     precision: lax.PrecisionLike,

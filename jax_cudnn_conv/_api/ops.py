@@ -1,5 +1,6 @@
 """The public convolutions."""
 
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,6 +32,7 @@ def conv(
     input_shift: ArrayLike | None = None,
     input_activation: ActivationLike = None,
     upsample: IntOrInts = 1,
+    depth_to_space: IntOrInts = 1,
     strides: IntOrInts = 1,
     padding: Padding = "SAME",
     padding_mode: PaddingMode = "zeros",
@@ -64,6 +66,9 @@ def conv(
         upsample: repeat each pixel of x this often before it is padded; an int, or one per spatial
             axis. The large x is made only with strides, dilation, or a reflection of that many
             positions or more.
+        depth_to_space: make each pixel of the result a block of this size; an int, or one per
+            spatial axis. The K features are read as `(*block, channels)`. It comes after the
+            activation, and a residual has the large shape.
         strides: an int, or one per spatial axis.
         padding: "SAME", "SAME_LOWER", "VALID", "CAUSAL" (1D), an int, or an int or `(low, high)`
             per spatial axis. It may be uneven or negative.
@@ -94,6 +99,12 @@ def conv(
     g = forward_geometry(
         layouts, "x", large, "w", w.shape, strides, padding, padding_mode, dilation, groups
     )
+    blocks = check.per_axis("depth_to_space", depth_to_space, x.ndim - 2)
+    if g.features % prod(blocks):
+        raise ValueError(
+            f"depth_to_space={blocks} needs a multiple of {prod(blocks)} features, "
+            f"but w has {g.features}"
+        )
     return run_block(
         "fprop",
         g,
@@ -115,6 +126,7 @@ def conv(
         implementation=implementation,
         repeats=repeats if max(repeats, default=1) > 1 else (),
         parts=parts,
+        blocks=blocks if prod(blocks) > 1 else (),
     )
 
 

@@ -12,7 +12,7 @@ from .._model.kinds import AFFINE
 from .._model.steps import Extent, Step, Steps, operand_name
 from .._primitives import standalone
 from .._primitives.moments import known_moments
-from .fusion import Applied
+from .applied import Applied
 
 
 class Data(NamedTuple):

@@ -19,7 +19,7 @@ from .._model.kinds import AFFINE
 from .._model.options import current_options
 from .._model.problem import Problem
 from .._primitives.convolution import convolve
-from .fusion import Applied
+from .applied import Applied
 
 # The statistics' share of dx is below one rounding of the convolution's share, which is rounded
 # already. Their sum would round back to that share, unless it is scaled off the grid first.

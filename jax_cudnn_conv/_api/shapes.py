@@ -8,13 +8,11 @@ from jax import lax
 from .._model.geometry import Geometry, Shape
 from . import arguments as check
 from .arguments import IntOrInts
-from .call import Layout
+from .call import Layout, Layouts
 from .padding import Padding, PaddingMode, forward_axes
 
 
-def layouts_of(
-    specs: lax.ConvDimensionNumbers, reversed_direction: bool = False
-) -> tuple[Layout, Layout, Layout]:
+def layouts_of(specs: lax.ConvDimensionNumbers, reversed_direction: bool = False) -> Layouts:
     x, w, y = map(tuple, specs)
     weights = Layout.of_weights(w, reversed_direction=reversed_direction)
     return Layout.of_data(x), weights, Layout.of_data(y)

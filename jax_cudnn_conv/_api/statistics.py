@@ -9,8 +9,8 @@ from jax import Array
 
 from .._model.dtypes import GPU_DTYPES, widen
 from . import passes
+from .applied import Applied
 from .call import Layout
-from .fusion import Applied
 from .sharding import on_mesh
 
 

@@ -14,8 +14,8 @@ from jax import Array, lax
 from .._model.geometry import Shape
 from .._model.kinds import ACTIVATIONS, can_fuse
 from . import arguments as check
+from .applied import Applied
 from .call import Layout
-from .fusion import Applied
 
 Function = Callable[[Array], Array]  # An `Applied` is one that can be fused.
 ActivationLike = str | tuple[str, Any] | Function | None
@@ -73,9 +73,9 @@ def activation(name: str, value: Any, layout: Layout, shape: Shape) -> list[Func
     if row and row.operand_gradient:
         if not given:
             raise ValueError(f"{name}={kind!r} needs its parameter: pass ({kind!r}, alpha)")
-        label = f"{name}'s parameter"
-        if (parameter := check.array(label, given[0])).ndim == 0:
-            parameter = jnp.broadcast_to(parameter, layout.sizes(shape)[-1:])
+        label, parameter = f"{name}'s parameter", given[0]
+        if _is_number(parameter) or check.array(label, parameter).ndim == 0:
+            return [Applied(kind, operand=jnp.reshape(parameter, (1,) * len(shape)))]
         return [Applied(kind, operand=by_channel(label, parameter, layout, shape))]
     if not (row and row.constant):
         if given:

@@ -11,9 +11,7 @@ from jax import Array, lax
 
 from .._model.dtypes import widen
 from .._model.geometry import ZEROS, Axis, Geometry, Shape, ceil_div
-from .call import Layout
-
-Layouts = tuple[Layout, Layout, Layout]
+from .call import Layout, Layouts
 
 
 def can_fold(axes: Sequence[Axis], factors: Shape) -> bool:

@@ -60,6 +60,25 @@ def normalises_on_load(problem: Problem) -> bool:
     return not problem.lax_reason and _may_stream(problem)
 
 
+def writes_rows(problem: Problem) -> bool:
+    """Whether one of our kernels is likely to run a layer with its depth-to-space. The answer is
+    the same for all of its passes."""
+    layer, g = problem.making("x"), problem.geometry
+    aligned = g.channels % ALIGNED == g.features % ALIGNED == 0
+    return (suits_hopper(layer) and aligned and g.channels >= NARROW // 2) or _may_stream(layer)
+
+
+def reads_by_line(problem: Problem) -> bool:
+    """Whether its call takes a row of an operand for each line of pixels, not for each sample."""
+    steps, g = problem.prologue + problem.epilogue, problem.geometry
+    return (
+        any(step.by_line for step in steps)
+        and all(step.extent != "sample" for step in steps)
+        and g.copies == 1
+        and not route(problem).stencil
+    )
+
+
 def fuses_steps_back(problem: Problem) -> bool:
     """Whether a dgrad's call takes derivatives as its steps. Beside an add, they save a pass even
     in a wide layer."""

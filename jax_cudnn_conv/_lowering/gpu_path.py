@@ -15,7 +15,7 @@ from .borders import convolve_bordered, corrects_borders
 from .concatenated import convolve_parts
 from .custom_call import custom_call, describe_steps
 from .each_copy import for_each_copy
-from .fusing import fuses_input_steps, fuses_steps_back, writes_wide_result
+from .fusing import fuses_input_steps, fuses_steps_back, reads_by_line, writes_wide_result
 from .halving import convolve_halves
 from .lax_steps import Operands
 from .rewrites import REWRITES, Convolve, Rewrite, run_restated, run_until
@@ -92,8 +92,12 @@ def call(
     epilogue come before any of the prologue."""
     problem, one_slice = slicing.problem, slicing.problem.but(geometry=slicing.geometry)
     inputs: dict[str, Array] = {r: slicing.cut(r, x) for r, x in zip(problem.operands, (a, b))}
+    by_line, epilogue = reads_by_line(problem) and not moments, list(problem.epilogue)
     for i, (step, operand) in enumerate(zip(problem.epilogue + problem.prologue, operands)):
         if operand is not None:
+            if by_line and step.by_line:
+                lines = lax.index_in_dim(operand, 0, -2, keepdims=False)
+                operand, epilogue[i] = lax.collapse(lines, 1, -1), replace(step, extent="sample")
             operand = _as_read(step, operand, problem)
             by_channel = step.extent == "channel"
             side = problem.result if i < len(problem.epilogue) else problem.prologue_of
@@ -103,7 +107,8 @@ def call(
     description = describe(slicing, problem.op) | {
         "prologue": describe_steps(problem.prologue),
         "prologue_of": problem.prologue_of if problem.prologue else None,
-        "epilogue": describe_steps(problem.epilogue),
+        "epilogue": describe_steps(tuple(epilogue)),
+        "by_line": by_line,
         "saved_at": problem.saved_at if problem.keeps else None,
         "moments": moments,
         "workspace": workspace.for_convolution(one_slice, moments),

@@ -12,6 +12,7 @@ from .._model.problem import Problem
 from .lax_steps import Operands, apply_prologue, convolve_nothing, finish_epilogue
 from .rewrites import run_restated
 from .rewrites.padding import crop, write_out_borders, write_out_padding
+from .rewrites.space_to_depth import unshuffle
 
 _PRODUCT_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)  # In float64 XLA's own are slower.
 
@@ -23,7 +24,8 @@ def convolve(
         return convolve_nothing(problem, operands)
     problem, a, b = apply_prologue(problem, a, b)
     # CPU lax gets some negative padding wrong, and padding beyond the window is that in dgrad.
-    if restated := write_out_borders(problem) or crop(problem) or write_out_padding(problem):
+    rewrites = (unshuffle, write_out_borders, crop, write_out_padding)
+    if restated := next(filter(None, (rewrite(problem) for rewrite in rewrites)), None):
         return run_restated(problem, restated, a, b, operands, partial(convolve, on_gpu=on_gpu))
     # On a GPU, 16-bit sums are float32 already.
     dtype = problem.dtype if on_gpu and not problem.wide else sum_dtype(problem.dtype)

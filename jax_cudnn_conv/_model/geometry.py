@@ -49,6 +49,7 @@ class Geometry:
     groups: int = 1
     copies: int = 1
     isolated_groups: bool = False  # The groups stand for a depthwise layer's channels.
+    shuffles: bool = False  # The strides stand for depth-to-space after an unstrided layer.
 
     @property
     def rank(self) -> int:

@@ -29,6 +29,8 @@ class Step:
     pulls_back: bool = False
     # The user's program rounds the float32 operand to the data's dtype, so a call may as well.
     rounded: bool = False
+    # The full operand is the same all along the last spatial axis, so a call may read less of it.
+    by_line: bool = False
 
     @property
     def row(self) -> Kind:
@@ -45,7 +47,7 @@ class Step:
     @property
     def label(self) -> str:
         if self.adds:
-            return "residual" if self.extent == "full" else "bias"
+            return "residual" if self.extent == "full" and not self.by_line else "bias"
         return f"input_{self.kind}" if self.pulls_back else self.kind
 
     def apply(self, z: Array, operand: Array | None = None) -> Array:

@@ -30,9 +30,11 @@ def pull_back(
     steps, dy = derivative.steps, named["dy"]
     source = {name: name for name in derivative.wanted}
     for i in derivative.of_operands:
+        # A line's gradient is summed further, and must not be written in float32 for that.
+        rounded_alike = steps[i].dtype == dtype or steps[i].by_line
         if derivative.is_dy(i):
             source[operand_name(i)] = "dy"
-        elif steps[i].extent == "full" and steps[i].dtype == dtype and only_adds(steps[: i + 1]):
+        elif steps[i].extent == "full" and rounded_alike and only_adds(steps[: i + 1]):
             source[operand_name(i)] = "z"
     if (
         "z" in source

@@ -57,6 +57,42 @@ def test_a_norm_in_two_halves(per_sample, activation, implementation):
     assert_same(ours, theirs, X, W, scale, SHIFT)
 
 
+@pytest.mark.parametrize(
+    ("shape", "blocks", "keywords"),
+    [
+        ((3, 4, 5, 4), (2, 2), {}),
+        ((3, 4, 5, 4), (2, 3), {"padding": "VALID", "activation": jnp.sin}),
+        ((3, 4, 5, 4), (3, 1), {"activation": "relu"}),
+        ((3, 4, 5, 4), (2, 2), {"strides": 2, "groups": 2}),
+        ((3, 4, 5, 4), (2, 1), {"upsample": 2, "activation": ("prelu", 0.3)}),
+        ((3, 4, 5, 4), (2, 2), {"padding_mode": "circular", "input_activation": "silu"}),
+        ((2, 7, 4), (4,), {}),
+        ((1, 2, 3, 2, 4), (2, 2, 3), {"activation": "tanh"}),
+    ],
+)
+def test_depth_to_space(shape, blocks, keywords):
+    def ours(x, w, bias, residual):
+        late = {"residual": residual, "residual_after_activation": True}
+        return jcc.conv(x, w, bias, depth_to_space=blocks, **late, **keywords)
+
+    def theirs(x, w, bias, residual):
+        y = jcc.conv(x, w, bias, **keywords, implementation="xla")
+        y = y.reshape(*y.shape[:-1], *blocks, -1)
+        for axis in range(1, len(blocks) + 1):
+            y = lax.collapse(jnp.moveaxis(y, len(blocks) + 1, axis + 1), axis, axis + 2)
+        return y + residual
+
+    x, bias = normal(0, *shape), normal(1, 24)
+    w = normal(2, *[3] * len(blocks), 4 // keywords.get("groups", 1), 24, scale=0.3)
+    assert_same(ours, theirs, x, w, bias, normal(3, *jax.eval_shape(theirs, x, w, bias, 0).shape))
+
+
+def test_depth_to_space_in_another_layout():
+    last = jcc.conv(X, W, SHIFT, depth_to_space=2)
+    first = jcc.conv(X.transpose(0, 3, 1, 2), W, SHIFT, depth_to_space=2, dimension_numbers=FIRST)
+    assert_trees_close(first.transpose(0, 2, 3, 1), last)
+
+
 def test_the_variance_survives_a_large_mean():
     y, mean, variance = jcc.conv_moments(X, W, 1000 + SHIFT)
     with jax.enable_x64():
@@ -112,6 +148,9 @@ def test_upsampling(upsample, window, padding, strides, groups):
         ({"input_shift": 1j * SHIFT}, TypeError, "must be real, since x is float32"),
         ({"upsample": 0}, ValueError, "upsample"),
         ({"upsample": (2, 2, 2)}, ValueError, "upsample"),
+        ({"depth_to_space": 3}, ValueError, "needs a multiple of 9 features, but w has 4"),
+        ({"depth_to_space": (2, 0)}, ValueError, "depth_to_space"),
+        ({"depth_to_space": 2, "residual": X}, ValueError, "the result's shape (3, 8, 10, 1)"),
         ({"per_sample": "yes"}, TypeError, "per_sample"),
         ({"bias": 1j * SHIFT}, TypeError, "needs a real floating-point result"),
     ],

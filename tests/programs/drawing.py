@@ -179,6 +179,14 @@ def convolution(draw, h, scope):
         rows, columns = (draw.one_of(slice(4), slice(1, 5), slice(2, 6)) for _ in range(2))
         return draw.one_of(y, y.swapaxes(1, 2))[:, rows, columns]
 
+    def shuffled():
+        wide = jnp.concatenate([*both, *both[::-1, ::-1]], -1)
+        y = conv(h[:, 1:3, :2], wide) + scope.numbers[:16].astype(h.dtype)
+        split = draw.one_of(y, jnp.tanh(y)).reshape(4, 2, 2, *draw.rng.permutation([2, 2, 4]))
+        rows, columns, channels = sorted(range(3, 6), key=split.shape.__getitem__)
+        order = draw.one_of((1, rows, 2, columns), (1, columns, 2, rows), (rows, 1, 2, columns))
+        return split.transpose(0, *order, channels).reshape(CUBE)
+
     def halved():
         window = draw.one_of(2, 3)
         pool = lax.reduce_window(h, -jnp.inf, lax.max, (1, window, window, 1), (1, 2, 2, 1), "SAME")
@@ -203,6 +211,7 @@ def convolution(draw, h, scope):
         bordered,
         joined,
         cropped,
+        shuffled,
     )()
 
 

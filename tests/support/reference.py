@@ -98,6 +98,8 @@ def _forward(p, z, inputs):
             slope = reference_steps.KINDS[kind].slope(operand, step.get("constant", 0))
             values.append(values[-1] * slope)
         else:
+            if p.get("by_line") and step.get("extent") == "sample":
+                operand = operand.reshape(*z.shape[:-2], 1, -1)
             values.append(reference_steps.values([(kind, operand)], values[-1])[-1])
     role, dtype = p["outputs"][0]
     found = {role: values[-1], "saved": values[p.get("saved_at", 0)]}

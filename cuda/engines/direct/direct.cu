@@ -5,7 +5,7 @@
 enum { FPROP, DGRAD, WGRAD };
 
 struct Shape {
-  int op, taps_major, prologue_of_y, batch, channels, features, groups, copies;
+  int op, taps_major, prologue_of_y, batch, channels, features, groups, copies, sample_pixels;
   int x[3], y[3], window[3], stride[3], dilation[3], pad_low[3];
 };
 
@@ -96,7 +96,7 @@ extern "C" __global__ __launch_bounds__(1024) void direct(Shape shape, const Ele
     }
     if (threadIdx.x > 0) continue;
     int channels = shape.op == DGRAD ? shape.channels : shape.features;
-    int64 sample = Epilogue::COUNT > 0 ? at / (outputs / shape.batch) : 0;
+    int64 sample = Epilogue::COUNT > 0 ? at / channels / shape.sample_pixels : 0;
     Steps<1> steps;
     steps.load<CHANNEL | SAMPLE | FULL>(operands, {at, sample * channels, int(at % channels)},
                                         true);

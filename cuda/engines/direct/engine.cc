@@ -12,7 +12,8 @@ DirectEngine::Shape::Shape(const Problem& p)
       channels(p.channels),
       features(p.features),
       groups(p.groups),
-      copies(p.copies) {
+      copies(p.copies),
+      sample_pixels(p.sample_pixels()) {
   for (int i = 0; i < 3; ++i) {
     const Axis& axis = p.axes[i];
     x[i] = axis.x, y[i] = axis.y, window[i] = axis.window;

@@ -22,7 +22,7 @@ class DirectEngine : public Engine {
   // As in direct.cu.
   struct Shape {
     explicit Shape(const Problem& problem);
-    int op, taps_major, prologue_of_y, batch, channels, features, groups, copies;
+    int op, taps_major, prologue_of_y, batch, channels, features, groups, copies, sample_pixels;
     int x[3], y[3], window[3], stride[3], dilation[3], pad_low[3];
   };
   static KernelSource source(const Problem& problem);

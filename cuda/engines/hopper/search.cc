@@ -247,8 +247,7 @@ std::vector<HopperConfig> best_of(const Problem& problem, bool writes, std::vect
                                   size_t count, HopperLimits limits) {
   Search search(limits);
   std::optional<Problem> joined = with_axes_joined(problem);
-  int64_t sample_pixels =
-      problem.values().elements() / problem.values().shape.back() / problem.batch;
+  int64_t sample_pixels = problem.sample_pixels();
   for (bool from_y : directions) {
     if (joined) search.try_tiles({*joined, from_y, writes, {}, sample_pixels});
     if (!joined || problem.taps() > 1)

@@ -113,7 +113,7 @@ std::optional<StreamedConfig> streamed_config(const Problem& p, HopperLimits lim
   bool can_prepare = p.op == Op::kFprop && !p.strided() && p.taps() > 1 && p.item_size() == 2;
   if (!p.prologue.empty() && !can_prepare) return {};
   std::optional<Problem> joined = p.taps() == 1 ? with_axes_joined(p) : std::nullopt;
-  int64_t sample_pixels = p.values().elements() / p.values().shape.back() / p.batch;
+  int64_t sample_pixels = p.sample_pixels();
   StreamedConfig c{
       {joined ? *joined : with_batch_as_axis(p), p.op == Op::kDgrad, true, {}, sample_pixels}};
   c.batch_is_axis = !joined && p.rank < 3;

@@ -74,7 +74,7 @@ class Pullback : public Engine {
 
 RowLayout::RowLayout(const Problem& p) : vector(p.alignment / p.item_size()) {
   auto by_sample = [](const Step& step) { return step.extent == Extent::kSample; };
-  matrices = std::any_of(p.epilogue.begin(), p.epilogue.end(), by_sample) ? p.batch : 1;
+  matrices = std::any_of(p.epilogue.begin(), p.epilogue.end(), by_sample) ? p.operand_rows() : 1;
   grid.elements = p.values().elements() / matrices;
   grid.features = p.values().shape.back();
   if (matrices > 1) vector = std::gcd<int64_t>(vector, grid.elements);

@@ -12,7 +12,7 @@ from .padding import crop, drop_dead_taps, pad_explicitly, write_out_borders
 from .patches import patches_as_rows
 from .pixel_folding import fold_pixels
 from .restatement import Convolve, Restatement, Rewrite, map_back, run_restated, run_until
-from .space_to_depth import space_to_depth
+from .space_to_depth import space_to_depth, unshuffle
 
 __all__ = [
     "REWRITES",
@@ -26,6 +26,7 @@ __all__ = [
 
 # Each is tried once, in this order, on what the ones before it left.
 REWRITES: tuple[Rewrite, ...] = (
+    unshuffle,
     write_out_borders,
     drop_dead_taps,
     crop,

@@ -5,7 +5,7 @@ result comes back through the transpose of its own.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import jax
@@ -79,6 +79,8 @@ def run_restated(
 
     a, b = (getattr(restatement, role)(array) for role, array in zip(problem.operands, (a, b)))
     inner = problem.but(geometry=restatement.geometry)
+    if map_result is not unchanged:
+        inner = inner.but(epilogue=tuple(replace(step, by_line=False) for step in inner.epilogue))
     if problem.op == "wgrad" and restatement.repeats_weights:
         inner = inner.with_wide_dw()
     results = convolve(inner, a, b, list(map(map_operand, extents, operands)))

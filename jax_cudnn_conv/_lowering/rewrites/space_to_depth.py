@@ -4,6 +4,7 @@ from math import prod
 
 from ..._model.geometry import ceil_div
 from ..._model.problem import Problem
+from ..fusing import writes_rows
 from ..route import route
 from .blocking import blocked
 from .pixel_folding import MAX_STRIDE
@@ -12,6 +13,14 @@ from .restatement import Restatement
 _THIN = 16
 _TILE_BYTES = 128
 _MAX_FEATURES = 256
+
+
+def unshuffle(problem: Problem) -> Restatement | None:
+    """cuDNN is faster on the layer that was written, so only our kernels write the large rows."""
+    g = problem.geometry
+    if not g.shuffles or writes_rows(problem):
+        return None
+    return blocked(g.but(shuffles=False), [axis.stride for axis in g.axes])
 
 
 def space_to_depth(problem: Problem) -> Restatement | None:
