@@ -48,6 +48,14 @@ def test_the_size_of_a_copy_decides(changes, groups):
     assert {p["groups"] for p in problems if p["op"] != "bias_grad"} == {groups}
 
 
+@pytest.mark.parametrize(("channels", "folded"), [(32, False), (16, False), (6, True)])
+def test_copies_that_make_good_groups_keep_their_pixels(channels, folded):
+    case = LAYER.but(x=(2, 28, 28, channels), window=(4, 4), strides=2, features=32)
+    with as_if_large():
+        (fprop,) = (p for p in map(json.loads, problems_in(lowered(case, 8))) if p["op"] == "fprop")
+    assert ((fprop["channels"], fprop["features"]) != (8 * channels, 8 * 32)) == folded
+
+
 def test_copies_share_one_workspace():
     text = lowered(LAYER.but(x=(64, 32, 32, 16)), 60)
     asked = [json.loads(problem)["workspace"] for problem in problems_in(text)]

@@ -13,6 +13,7 @@ MAX_STRIDE = 8  # The largest that Hopper's tensor copies take.
 _TILE = 64
 _SLAB = 32
 _MAX_FOLD = 16
+_GROUP_WIDTH = 16
 # From this width, padding the channels costs less than the products that a fold adds.
 _PADDED_FROM = 32
 
@@ -22,7 +23,7 @@ def fold_pixels(problem: Problem) -> Restatement | None:
     last = g.axes[-1]
     if route(problem).stencil or not problem.tensor_cores or g.groups > 1 or last.dilation > 1:
         return None
-    if route(problem).copies_apart:
+    if route(problem).copies_apart or _makes_good_groups(problem):
         return None
     if route(problem).hopper:
         return _fill_slab(problem)
@@ -37,6 +38,12 @@ def fold_pixels(problem: Problem) -> Restatement | None:
     if any(width > 16 and width % problem.vector == 0 for width in copied):
         return None
     return blocked(g, [1] * (g.rank - 1) + [block], fold)
+
+
+def _makes_good_groups(problem: Problem) -> bool:
+    """Copies that get here run as groups, and cuDNN has engines for narrow ones."""
+    g = problem.geometry
+    return g.copies > 1 and g.channels % _GROUP_WIDTH == g.features % _GROUP_WIDTH == 0
 
 
 def _fill_slab(problem: Problem) -> Restatement | None:
