@@ -9,6 +9,7 @@ from jax import Array, lax
 from .._model.dtypes import sum_dtype
 from .._model.geometry import dilated
 from .._model.problem import Problem
+from .._model.rivals import fits_in_a_loop
 from .lax_steps import Operands, apply_prologue, convolve_nothing, finish_epilogue
 from .rewrites import run_restated
 from .rewrites.padding import crop, write_out_borders, write_out_padding
@@ -27,6 +28,8 @@ def convolve(
     rewrites = (unshuffle, write_out_borders, crop, write_out_padding)
     if restated := next(filter(None, (rewrite(problem) for rewrite in rewrites)), None):
         return run_restated(problem, restated, a, b, operands, partial(convolve, on_gpu=on_gpu))
+    if on_gpu and fits_in_a_loop(problem.geometry):
+        return finish_epilogue(problem, 0, [_in_a_loop(problem, a, b)], operands)
     # On a GPU, 16-bit sums are float32 already.
     dtype = problem.dtype if on_gpu and not problem.wide else sum_dtype(problem.dtype)
     a, b = a.astype(dtype), b.astype(dtype)
@@ -39,6 +42,19 @@ def convolve(
     else:
         stacked = jax.vmap(linear)(a, b)
     return finish_epilogue(problem, 0, [stacked], operands)
+
+
+def _in_a_loop(problem: Problem, a: Array, b: Array) -> Array:
+    """As a sum, which XLA joins to its neighbours and need not tune."""
+    g = problem.geometry
+    sizes = {"x": (g.batch, g.channels, 1), "w": (1, g.channels, g.features)}
+    sizes["y"] = (g.batch, 1, g.features)
+    dtype = jnp.promote_types(sum_dtype(problem.dtype), problem.result_dtype)
+    a, b = (
+        array.reshape(g.copies, *sizes[role]).astype(dtype)
+        for role, array in zip(problem.operands, (a, b))
+    )
+    return (a * b).sum({"w": 1, "y": 2, "x": 3}[problem.result]).reshape(problem.result_shape)
 
 
 def _as_groups(problem: Problem, a: Array, b: Array) -> Array:

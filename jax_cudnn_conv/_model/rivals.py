@@ -14,9 +14,19 @@ _FEW_POSITIONS = 2**13
 # They beat TF32 from these taps and channels, in a 2D layer with no groups and this many products.
 _TRANSFORMS_BEAT_TF32 = ((64, 32), (25, 256))
 _MIN_TF32_PRODUCTS = 2**30
+_MAX_LOOP_PRODUCTS = 2**23
+
+
+def fits_in_a_loop(g: Geometry) -> bool:
+    """Whether it is a small product on one position, as in a gate. A call would need more kernels
+    for its padding, casts and sums than for that product."""
+    pooled = g.is_product and all(axis.x == 1 for axis in g.axes)
+    return pooled and 0 < g.size("y") * g.channels <= _MAX_LOOP_PRODUCTS
 
 
 def why_lax_wins(g: Geometry, dtype: jnp.dtype, tensor_cores: bool) -> str | None:
+    if fits_in_a_loop(g):
+        return "a small layer on one position is faster inside XLA's loops"
     if dtype.name not in _FEW_PRODUCTS or g.empty:
         return None
     products = g.size("y") * g.taps * g.group_channels

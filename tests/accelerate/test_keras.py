@@ -152,7 +152,9 @@ def test_every_layer_of_a_stock_model_is_routed_and_named():
     )
     convolutions = (layers.Conv2D, layers.DepthwiseConv2D)
     names = [layer.name for layer in model.layers if isinstance(layer, convolutions)]
-    assert [row.layer for row in report if not row.reason] == names
+    assert [row.layer for row in report] == names
+    on_one_position = ["conv_pw_12", "conv_pw_13", "conv_preds"]
+    assert [row.layer for row in report if row.reason] == on_one_position
     assert report[0].fused == ("scale", "bias", "relu6")
 
 

@@ -3,15 +3,17 @@
 import re
 
 import jax
+import numpy as np
 import pytest
 from jax import lax
 
+import jax_cudnn_conv as jcc
 from jax_cudnn_conv._model.geometry import Axis, Geometry
 
 from .. import fuzz
 from ..support.cards import bare_problem, square
 from ..support.cases import Case
-from ..support.platforms import cuda_calls, cuda_text
+from ..support.platforms import calls_in, cuda_calls, cuda_text
 
 FFT = "lax's Winograd and FFT algorithms are faster for this float32 window"
 PRODUCT = "without tensor cores, a 1x1 layer is faster as a matrix product"
@@ -77,3 +79,27 @@ def test_an_ensembles_wgrad_has_the_form_that_xla_recognises():
     text = cuda_text(jax.vmap(ENSEMBLE.step), *types)
     counts = re.findall(r"batch_group_count = (\d+) : i64, feature_group_count = (\d+)", text)
     assert sorted(counts) == [("1", "10"), ("1", "10"), ("10", "1")]
+
+
+GATE = Case((5, 1, 1, 24), (1, 1), 6, activation="silu", dtype="bfloat16")
+
+
+@pytest.mark.parametrize("case", [GATE, GATE.but(dtype="float32", transposed=True)])
+def test_a_gates_layers_are_sums_in_xla(backend, case):
+    text = cuda_text(case.step, *case.inputs())
+    assert not calls_in(text) and "dot_general" not in text
+    case.check()
+    fuzz.ensemble(case)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"x": (5, 1, 2, 24)}, {"x": (256, 1, 1, 2048), "features": 128}]
+)
+def test_more_positions_or_products_get_a_call(changes):
+    case = GATE.but(**changes)
+    assert "fprop" in cuda_calls(case.step, *case.inputs())
+
+
+def test_a_gate_of_integers_is_exact(backend):
+    x, w = np.full((2, 1, 1, 300), 127, np.int8), np.full((1, 1, 300, 3), -128, np.int8)
+    assert (jcc.conv(x, w, preferred_element_type="int32") == 300 * 127 * -128).all()
