@@ -1,6 +1,6 @@
 """On each card, the benchmarks' layers and networks get one of the engines that cuDNN ranks first.
 
-It needs cuDNN and no GPU, so name it to run it. Each pass is tried on one card in one dtype, in
+It needs cuDNN and no GPU, so name it to run it. Each pass is tried on two cards or dtypes, in
 turn, unless EVERY_PASS is set:
 
 pytest tests/heuristics.py
@@ -94,9 +94,8 @@ def ill_served(capability, calls):
 def test_every_pass_has_one_of_the_first_engines(capability):
     names = {}
     for i, ((geometry, result, wide), name) in enumerate(passes().items()):
-        for card, dtype, precision in (
-            SETTINGS if os.environ.get("EVERY_PASS") else [SETTINGS[i % len(SETTINGS)]]
-        ):
+        turns = [SETTINGS[(i + far) % len(SETTINGS)] for far in (0, len(SETTINGS) // 2)]
+        for card, dtype, precision in SETTINGS if os.environ.get("EVERY_PASS") else turns:
             if card == capability:
                 problem = bare_problem(geometry, dtype, result, precision)
                 for call in calls_on(card, problem.with_wide_dw() if wide else problem):
