@@ -48,6 +48,21 @@ def _padded(mode: str, x: Array, w: Array) -> Array:
     return _channel_last(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], mode), w, padding="VALID")
 
 
+def _gated(x: Array, w: Array) -> Array:
+    z = _conv(x, w, window_strides=(1,), dimension_numbers=("NWC", "WIO", "NWC")) + w[0, 0]
+    first, second = jnp.split(z, 2, -1)
+    return jnp.tanh(first) * jax.nn.sigmoid(second)
+
+
+def _shuffled(x: Array, w: Array) -> Array:
+    n, height, width, _ = x.shape
+    blocks = _member(x, w).reshape(n, height, width, 2, 2, -1)
+    return blocks.swapaxes(2, 3).reshape(n, 2 * height, 2 * width, -1)
+
+
+_NARROW_GATE = (16, 16384, 64), (3, 64, 128), "bfloat16"
+_WIDE_GATE = (32, 4096, 192), (5, 192, 384), "bfloat16"
+_SHUFFLE = (16, 96, 96, 64), (3, 3, 64, 256), "bfloat16"
 _IMAGES = (16, 256, 256, 64), (3, 3, 64, 64), "float32", (0, 1)
 PROGRAMS = {
     "ten_wide_1d": Program(_ten_wide_layers, (16, 512, 2048), (10, 3, 2048, 2048), "float16"),
@@ -60,6 +75,12 @@ PROGRAMS = {
     "zero_padded": Program(partial(_padded, "constant"), *_IMAGES),
     "reflect_padded": Program(partial(_padded, "reflect"), *_IMAGES),
     "circular_padded": Program(partial(_padded, "wrap"), *_IMAGES),
+    "gate": Program(_gated, *_NARROW_GATE),
+    "gate_train": Program(_gated, *_NARROW_GATE, (0, 1)),
+    "wide_gate": Program(_gated, *_WIDE_GATE),
+    "wide_gate_train": Program(_gated, *_WIDE_GATE, (0, 1)),
+    "shuffle": Program(_shuffled, *_SHUFFLE),
+    "shuffle_train": Program(_shuffled, *_SHUFFLE, (0, 1)),
     "complex": Program(
         partial(_channel_last, padding="VALID"),
         (32, 128, 256, 2),

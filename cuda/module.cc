@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "engines/banded/config.h"
+#include "engines/composed/gating.h"
 #include "engines/cudnn/engines.h"
 #include "engines/cudnn/errata.h"
 #include "engines/direct/engine.h"
@@ -227,6 +228,8 @@ PYBIND11_MODULE(_native, m) {
   m.def("pass_kernel", pass_kernel);
   m.def("norm_kernel",
         [](const std::string& problem) { return norm_source(Problem::parse(problem)).text(); });
+  m.def("gate_kernel",
+        [](const std::string& problem) { return gate_source(Problem::parse(problem)).text(); });
   m.def("direct_kernel", direct_kernel);
   m.def("helpers_kernel", [](const std::string& problem) {
     return helpers_source(Problem::parse(problem).dtype).text();

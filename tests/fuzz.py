@@ -185,6 +185,35 @@ def normalised_on_load(case):
     assert_close(found, expected, case.dtype)
 
 
+def rearranged(case):
+    """A wide layer of this window with a gate or depth-to-space, alone and with its gradients."""
+    channels, features = 24 + 8 * case.x[-1], 64 * (1 + case.features % 3)
+    x = normal(0, *case.x[:-1], channels, dtype=case.dtype)
+    w = normal(1, *case.window, channels, features, scale=(prod(case.window) * channels) ** -0.5)
+    gate = {"gate": ("tanh", "sigmoid"), "strides": case.strides, "dilation": case.dilation}
+    last = gate if sum(case.x) % 3 else {"depth_to_space": 2, "activation": "silu"}
+
+    def step(x, w, bias):
+        def layer(x, w, bias):
+            return jcc.conv(x, w, bias, dtype=x.dtype, **last)
+
+        y, pullback = jax.vjp(layer, x, w, bias)
+        return (
+            layer(x, w, bias),
+            y,
+            *pullback(normal(3, *y.shape, dtype=case.dtype).astype(y.dtype)),
+        )
+
+    inputs = x, w, normal(2, features)
+    with as_if_large():
+        found = jax.jit(step)(*inputs)
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(step)(*map(np.float64, inputs))
+    noise = np.sqrt(found[0].size / features)
+    for value, wanted, scale in zip(found, expected, (1, 1, 1, noise, noise), strict=True):
+        assert_close(value, wanted, case.dtype, scale=scale)
+
+
 def _sums(case):
     """The scale and the shift are float32, and their gradients sum values of the data's dtype."""
     return "float32" if case.dtype == "float64" else case.dtype
@@ -225,6 +254,8 @@ def run(seed):
         transformation = normalised
     elif seed % 24 == 17 and case.dtype in ("bfloat16", "float16"):
         transformation = normalised_on_load
+    elif seed % 8 == 1 and case.dtype in ("bfloat16", "float16"):
+        transformation = rearranged
     # Tuning takes most of the time, and choosing by rule has to be right too.
     options = jcc.options(autotune=bool(rng.integers(16) == 0))
     sizes = as_if_large() if rng.integers(2) else nullcontext()

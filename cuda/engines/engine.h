@@ -53,10 +53,11 @@ struct Family {
   std::vector<Candidate> (*candidates)(Device&, const Problem&, Rejections&);
   // Null where building again is cheap.
   std::unique_ptr<Engine> (*restore)(Device&, const Problem&, const std::string& saved);
-  bool gives_moments = false;
+  bool gives_moments = false, gives_gate = false;
 };
 
 extern const Family kStencilFamily, kBandedFamily, kHopperFamily, kStreamedFamily, kCudnnFamily,
-    kCudnnFusedFamily, kSeparateFamily, kSplitFamily, kStackedFamily, kSummedFamily, kDirectFamily;
+    kCudnnFusedFamily, kSeparateFamily, kSplitFamily, kStackedFamily, kSummedFamily, kGatingFamily,
+    kDirectFamily;
 
 }  // namespace jcc

@@ -15,8 +15,8 @@ constexpr std::array kOpNames = {"fprop",    "dgrad", "wgrad",        "bias_grad
                                  "backward", "norm",  "norm_backward"};
 constexpr std::array kDtypeNames = {"bfloat16", "float16", "float32", "float64"};
 constexpr std::array kExtentNames = {"", "channel", "sample", "full"};
-constexpr std::array kRoleNames = {"x",  "w",  "y",       "saved",   "dx",
-                                   "dw", "dz", "carried", "moments", "workspace"};
+constexpr std::array kRoleNames = {"x",  "w",       "y",       "saved", "dx",       "dw",
+                                   "dz", "carried", "moments", "gated", "workspace"};
 
 template <typename Owner, typename Value>
 using Fields = std::initializer_list<std::pair<const char*, Value Owner::*>>;
@@ -36,8 +36,8 @@ const Fields<Problem, bool> kFlags = {{"transposed", &Problem::transposed},
                                       {"tf32", &Problem::tf32},
                                       {"autotune", &Problem::autotune},
                                       {"deterministic", &Problem::deterministic}};
-const Fields<Problem, std::vector<Step>> kStepLists = {{"prologue", &Problem::prologue},
-                                                       {"epilogue", &Problem::epilogue}};
+const Fields<Problem, std::vector<Step>> kStepLists = {
+    {"prologue", &Problem::prologue}, {"epilogue", &Problem::epilogue}, {"gate", &Problem::gate}};
 const Fields<Problem, std::vector<Port>> kPortLists = {{"inputs", &Problem::input_ports},
                                                        {"outputs", &Problem::output_ports}};
 const Fields<Axis, int64_t> kAxisFields = {

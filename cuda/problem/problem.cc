@@ -96,7 +96,7 @@ int64_t Problem::operand_rows() const {
 Problem Problem::linear(Op part) const {
   Problem bare = *this;
   bare.op = part;
-  bare.prologue = bare.epilogue = {};
+  bare.prologue = bare.epilogue = bare.gate = {};
   bare.prologue_of = kX, bare.saved_at = -1,
   bare.transposed = bare.rectifies = bare.by_line = false;
   bare.moments = Extent::kNone;
@@ -140,6 +140,7 @@ Operand Problem::operand(Role role) const {
       if (moments == Extent::kSample) return {2, batch, whole.back()};
       return {2, whole.back()};
     }
+    if (role == kGated) whole.back() /= 2;
     if (role >= input_operand(0) && role < kGradient) return {batch, channels};
     Extent extent =
         role < kOperand ? Extent::kFull : epilogue.at((role - kOperand) % kMaxSteps).extent;

@@ -28,6 +28,7 @@ enum Role {
   kDz,
   kCarried,  // What a backward call adds to dx.
   kMoments,  // The sums of the result over positions, and then those of its squares.
+  kGated,    // The gate's product, with half of the result's channels.
   kWorkspace,
   kOperand,                          // One for each step of the epilogue, then of the prologue,
   kGradient = kOperand + kMaxSteps,  // and their gradients.
@@ -78,6 +79,7 @@ struct Problem {
   // The call's buffers in order. The workspace follows the outputs.
   std::vector<Port> input_ports, output_ports;
   std::vector<Step> prologue, epilogue;
+  std::vector<Step> gate;  // None, or one for each half of the result's channels.
   Role prologue_of = kX;
   int saved_at = -1;        // Value 0 is the convolution's, and value i + 1 the result of step i.
   bool transposed = false;  // A backward call is that of a dgrad: kY and kX trade shapes.

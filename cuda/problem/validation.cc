@@ -50,7 +50,7 @@ void validate_sizes(const Problem& p) {
 }
 
 void validate_steps(const Problem& p) {
-  for (const auto* steps : {&p.prologue, &p.epilogue}) {
+  for (const auto* steps : {&p.prologue, &p.epilogue, &p.gate}) {
     require(steps->size() <= kMaxSteps, "a list has too many steps");
     for (const Step& step : *steps) {
       // The name is pasted into kernel source, where an unknown one fails to compile.
@@ -89,6 +89,18 @@ void validate_steps(const Problem& p) {
               (p.moments != Extent::kFull && p.forward() && !p.has_activation() && p.saved_at < 0 &&
                p.dtype != Dtype::kFloat64 && p.type(kMoments) == Dtype::kFloat32),
           "moments are float32, by channel or sample, of an fprop or dgrad whose steps only add");
+}
+
+void validate_gate(const Problem& p) {
+  if (p.gate.empty()) return;
+  require(
+      p.gate.size() == 2 && p.gate[0].extent == Extent::kNone && p.gate[1].extent == Extent::kNone,
+      "a gate has two steps without operands");
+  require(p.forward() && p.groups == 1 && !p.has_activation() && p.saved_at < 0 &&
+              p.moments == Extent::kNone && !p.wide(p.result()),
+          "a gate follows a dense fprop or dgrad whose steps only add, with no other results");
+  require(p.alignment == 16 && p.values().shape.back() * p.item_size() % 128 == 0,
+          "each half of a gate's channels must take a multiple of 64 bytes, in aligned slices");
 }
 
 using Roles = std::set<Role>;
@@ -143,11 +155,13 @@ void validate_buffers(const Problem& p) {
     for (size_t i = 0; i < p.prologue.size(); ++i) {
       if (p.prologue[i].extent != Extent::kNone) operands.insert(p.input_operand(i));
     }
-    saved.insert(p.result());
+    bool gated = !p.gate.empty();
+    saved.insert(gated ? kGated : p.result());
     if (p.moments != Extent::kNone) saved.insert(kMoments);
     validate_ports(p, p.input_ports, operands, {});
-    validate_ports(p, p.output_ports, saved, {});
-    require(p.output_ports[0].role == p.result(), "the main result must come first");
+    validate_ports(p, p.output_ports, saved, gated ? Roles{p.result()} : Roles{});
+    require(p.output_ports[0].role == (gated ? kGated : p.result()),
+            "the main result must come first");
   }
   require(p.op == Op::kBiasGrad || !p.has(kSaved) || p.type(kSaved) == p.values().dtype,
           "saved must be typed as the result");
@@ -158,6 +172,7 @@ void validate_buffers(const Problem& p) {
 void validate(const Problem& problem) {
   validate_sizes(problem);
   validate_steps(problem);
+  validate_gate(problem);
   validate_buffers(problem);
 }
 

@@ -36,8 +36,9 @@ KernelSource source_with_steps(const std::string& file, const Problem& p, bool o
       .define("RESULT", name(p.values().dtype))
       .define("PROLOGUE", list_type(p, p.prologue, p.epilogue.size()))
       .define("EPILOGUE", list_type(p, p.epilogue))
+      .define("GATE", list_type(p, p.gate))
       .define("STEPS_TO_DX", list_type(to_dx, to_dx.epilogue))
-      .constant("KEEPS", p.forward() && p.saved_at >= 0)
+      .constant("KEEPS", p.forward() && (p.saved_at >= 0 || (p.has(kGated) && p.has(p.result()))))
       .constant("IN_TF32", on_tensor_cores && p.dtype == Dtype::kFloat32)
       .constant("SAVED_AT", p.saved_at);
 }

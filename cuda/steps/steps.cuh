@@ -1,5 +1,5 @@
 // Applies a list of steps, or its derivative: the one routine that every kernel calls.
-// source.cc supplies PROLOGUE, EPILOGUE, STEPS_TO_DX and SAVED_AT.
+// source.cc supplies PROLOGUE, EPILOGUE, GATE, STEPS_TO_DX and SAVED_AT.
 #pragma once
 
 #include "kinds.cuh"
@@ -46,6 +46,14 @@ struct List {
 using Prologue = PROLOGUE;
 using Epilogue = EPILOGUE;
 using StepsToDx = STEPS_TO_DX;  // Of a backward call.
+using Gate = GATE;
+constexpr bool GATED = Gate::COUNT > 0;
+
+Real gate(List<>, Real, Real) { return 0; }
+template <typename First, typename Second>
+Real gate(List<First, Second>, Real first, Real second) {
+  return First::apply(first, First::constant()) * Second::apply(second, Second::constant());
+}
 
 // The steps from number AT on, with their operands for N neighbouring channels. What a kernel never
 // uses of these costs nothing.

@@ -17,6 +17,7 @@ constexpr int64_t kMinSamples = 64;
 // Bounds the products that the reference works through.
 constexpr int64_t kReferenceTerms = int64_t{1} << 27;
 constexpr double kMomentsTolerance = 0x1p-12;  // Both sides sum the same values in float32.
+constexpr double kLargestGateFactor = 4;       // Each half multiplies the other's error.
 constexpr int kMaxLaps = 6;
 constexpr double kHeadStartPerRun = 50;  // Microseconds: about what queuing a run takes at most.
 constexpr double kLongLap = 10000;       // Microseconds: one lap this long is enough.
@@ -41,7 +42,8 @@ double tolerance(const Problem& p) {
 
 // How much the steps can magnify an error in the sum.
 double steepness(const Problem& p) {
-  double product = 1;
+  double product = p.gate.empty() ? 1 : kLargestGateFactor;
+  for (const Step& step : p.gate) product *= std::max(1.0, std::abs(step.constant));
   for (const Step& step : p.epilogue) product *= std::max(1.0, std::abs(step.constant));
   return product;
 }
@@ -159,16 +161,16 @@ double Trial::time(const Engine& engine, int repeats) {
   return best / repeats;
 }
 
-int64_t Trial::samples(const Operand& output) const {
+int64_t Trial::most_samples() const {
   int64_t affordable =
       problem_.op == Op::kBackward ? kMaxSamples : kReferenceTerms / DirectEngine::terms(problem_);
-  return std::min(output.elements(), std::clamp(affordable, kMinSamples, kMaxSamples));
+  return std::clamp(affordable, kMinSamples, kMaxSamples);
 }
 
 Trial::Values Trial::read_outputs() {
   Values values;
   for (const Operand& output : problem_.outputs()) {
-    int64_t count = samples(output);
+    int64_t count = std::min(output.elements(), most_samples());
     Kernel gather = trial_module(device_, output.dtype).kernel("gather");
     gather.launch(stream_, ceil_div(count, kThreads), kThreads, buffers_[output.role], gathered_,
                   output.elements(), count);
@@ -192,7 +194,7 @@ Trial::Values Trial::reference() {
     make_moments_pass(device_, problem_)->run(stream_, buffers_);
   }
   poison_outputs(kMoments);
-  DirectEngine(device_, problem_).run_samples(stream_, buffers_, samples(problem_.outputs()[0]));
+  DirectEngine(device_, problem_).run_samples(stream_, buffers_, most_samples());
   return read_outputs();
 }
 

@@ -43,7 +43,7 @@ class Trial {
   bool handles_nan_in(const Engine& engine, const Operand& input, int64_t channel);
   void poison_outputs(Role spared = kRoleCount);
   Lap lap(const Engine& engine, int repeats, double head_start);
-  int64_t samples(const Operand& output) const;
+  int64_t most_samples() const;
   Values read_outputs();
   Values outputs_of(const Engine& engine);
   Values reference();

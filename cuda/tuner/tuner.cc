@@ -18,10 +18,10 @@
 namespace jcc {
 namespace {
 
-const std::array kFamilies = {&kStencilFamily,    &kBandedFamily,   &kHopperFamily,
-                              &kStreamedFamily,   &kSeparateFamily, &kSplitFamily,
-                              &kStackedFamily,    &kSummedFamily,   &kCudnnFamily,
-                              &kCudnnFusedFamily, &kDirectFamily};
+const std::array kFamilies = {&kStencilFamily,  &kBandedFamily,     &kHopperFamily,
+                              &kStreamedFamily, &kSeparateFamily,   &kSplitFamily,
+                              &kStackedFamily,  &kSummedFamily,     &kGatingFamily,
+                              &kCudnnFamily,    &kCudnnFusedFamily, &kDirectFamily};
 
 constexpr size_t kFallbacksAtOnce = 4;
 
@@ -29,10 +29,11 @@ constexpr size_t kFallbacksAtOnce = 4;
 std::vector<const Family*> families_of(const Problem& problem) {
   std::vector<const Family*> list;
   for (const std::string& name : problem.families) {
-    std::copy_if(kFamilies.begin(), kFamilies.end(), std::back_inserter(list),
-                 [&](const Family* family) {
-                   return name == family->name && (family->gives_moments || !problem.has(kMoments));
-                 });
+    std::copy_if(
+        kFamilies.begin(), kFamilies.end(), std::back_inserter(list), [&](const Family* family) {
+          return name == family->name && (family->gives_moments || !problem.has(kMoments)) &&
+                 (family->gives_gate || !problem.has(kGated));
+        });
   }
   return list;
 }

@@ -14,6 +14,7 @@ from .dataflow import Dataflow
 from .epilogue import take_epilogue
 from .equations import Dense, dtype_of, shape_of
 from .frames import Frames
+from .gates import take_gate
 from .layer import Layer
 from .sources import Source
 from .weights import take_weights
@@ -52,4 +53,5 @@ def match_dense(flow: Dataflow, frames: Frames, position: int) -> Layer | None:
     )
     take_weights(flow, layer)
     take_epilogue(flow, layer)
-    return layer if any(step.kind in ACTIVATIONS for step in layer.after) else None
+    take_gate(flow, layer)
+    return layer if layer.gate or any(step.kind in ACTIVATIONS for step in layer.after) else None

@@ -53,7 +53,7 @@ def _take_until_crop(flow: Dataflow, layer: Layer, links: Sequence[_Link], view:
     steps, position = [link.step for link in links if link.step], flow.only_reader(value)
     if position is None or dtype_of(value) != dtype_of(layer.result):
         return False
-    uniform = all(_is_small(layer, step.operand) for step in steps)
+    uniform = all(is_small(layer, step.operand) for step in steps)
     if not (uniform and take_crop(layer, flow.eqns[position], view)):
         return False
     layer.after = [*layer.after, *steps]
@@ -94,7 +94,7 @@ def _chain(flow: Dataflow, layer: Layer) -> tuple[list[_Link], View | None]:
 
 def _activation(flow: Dataflow, layer: Layer, value: Var, view: View | None) -> _Link | None:
     found = activation_after(flow, value, view, layer.shape)
-    if not found or not _is_small(layer, found.step.operand):
+    if not found or not is_small(layer, found.step.operand):
         return None
     return _Link(found.result, found.positions, found.step)
 
@@ -118,12 +118,12 @@ def _affine(
     operand = operand_source(flow, other, view, layer.shape) if constant is None else constant
     if operand is None:
         return None
-    if _is_small(layer, operand):
+    if is_small(layer, operand):
         return _Link(result, [position], FoundStep(AFFINE_KINDS[name], 0.0, operand, name == "sub"))
     return _residual(flow, layer, position, other, view) if name == "add" else None
 
 
-def _is_small(layer: Layer, operand: Source | float | None) -> bool:
+def is_small(layer: Layer, operand: Source | float | None) -> bool:
     spatial = layer.params["dimension_numbers"].out_spec[2:]
     return not isinstance(operand, Source) or all(
         views.covered(operand.view, axis) == 1 for axis in spatial

@@ -14,7 +14,7 @@ from .._api.fusion import Fusion
 from .._model.dtypes import sum_dtype, widen
 from .._model.geometry import Shape
 from .._model.problem import Junction
-from .._model.steps import Extent
+from .._model.steps import Extent, Gate
 from . import views
 from .equations import bind, dtype_of, shape_of
 from .sources import Source
@@ -111,6 +111,7 @@ class Layer:
     making: Making | None = None
     result_view: View | None = None  # To give the fused result, before `views`.
     shuffle: Shuffle | None = None  # Its view stands for both of those.
+    gate: Gate | None = None  # `result_view` is then that of its product.
 
     @classmethod
     def of(cls, eqn: JaxprEqn, position: int) -> "Layer":
@@ -134,6 +135,19 @@ class Layer:
         """A junction defines its input again, so that all later equations read it from there."""
         return [self.result, *self.sums, *[self.lhs.atom] * bool(self.junction)]
 
+    @property
+    def weights(self) -> Any:
+        """`rhs`, after its views."""
+        return self.rhs_views[-1].outvars[0] if self.rhs_views else self.rhs
+
+    @property
+    def final_view(self) -> View | None:
+        """Of `result`."""
+        view: View | None = self.result_view or views.whole(self.shape)
+        for eqn in self.views:
+            view = view and views.forward(view, eqn)
+        return view
+
     def arguments(
         self, lhs: Array, rhs: Array, *operands: Array
     ) -> tuple[Array, Array, list[Applied], list[Applied]]:
@@ -152,7 +166,8 @@ class Layer:
         lhs, rhs, before, after = self.arguments(*inputs)
         made_from = self.making and self.making.given(*inputs[-len(self.making.inputs) :])
         links = self.moments, self.junction, self.before_junction, made_from, self.parts
-        fusion, result_view = Fusion(before, after, dtype_of(self.result), *links), self.result_view
+        fusion = Fusion(before, after, dtype_of(self.result), *links, gate=self.gate)
+        result_view = self.result_view
         if self.shuffle:
             rhs, fusion = self._shuffling(self.shuffle, rhs, fusion)
             result_view = self.shuffle.view

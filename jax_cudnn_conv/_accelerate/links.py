@@ -32,7 +32,7 @@ class Reader(NamedTuple):
 class Links:
     def __init__(self, flow: Dataflow, layers: Iterable[Layer]) -> None:
         plain = [layer for layer in layers if _can_link(flow, layer)]
-        self._flow, self._makers = flow, {layer.result: layer for layer in plain}
+        self._flow, self._makers = flow, {layer.result: layer for layer in plain if not layer.gate}
         # With the positions through which the layer reads the value.
         self._first_junctions: dict[Var, tuple[Layer, set[int]]] = {}
         self._readers: dict[Var, list[Reader]] = {}
@@ -88,7 +88,7 @@ class Links:
         if value not in self._readers:
             return
         layer, source, positions = self._readers[value][0]
-        plain = _has_window(layer) and not (layer.before or layer.junction)
+        plain = _has_window(layer) and not (layer.before or layer.junction or layer.gate)
         if not (plain and self._flow.is_like_anchor(layer.anchor)):
             return
         batch, channels, *spatial = layer.params["dimension_numbers"].lhs_spec
@@ -129,12 +129,8 @@ def _is_weight_gradient(eqn: JaxprEqn) -> bool:
 
 def _frame_of(layer: Layer) -> Frame | None:
     batch, features, *spatial = layer.params["dimension_numbers"].out_spec
-    frame = Frame.of_axes(layer.shape, (batch, *spatial, features), layer.result_view)
-    for eqn in layer.views:
-        if (view := views.forward(frame.view, eqn)) is None:
-            return None
-        frame = frame._replace(view=view)
-    return frame
+    view = layer.final_view
+    return Frame.of_axes(layer.shape, (batch, *spatial, features), view) if view else None
 
 
 def _has_window(layer: Layer) -> bool:

@@ -34,6 +34,7 @@ from .equations import (
     shape_of,
 )
 from .frames import frames_of
+from .gates import join_gated_pairs, take_gate
 from .inlining import Span, can_open, close_jits, open_jits
 from .integers import IN_LAX, has_integer_engines
 from .layer import Layer
@@ -87,6 +88,7 @@ def substitute(
             # Its inputs may lie behind equations that stay free, which no later layer may swallow.
             flow.add_reader(max(layer.positions), layer.inputs)
     linked = layers if implementation is None and not bare else []
+    changes |= join_gated_pairs(flow, linked)
     links = Links(flow, linked)
     changes |= replace_channel_norms(flow, frames)
     changes |= replace_norms(flow, frames, links) | replace_pools(flow, frames)
@@ -126,6 +128,7 @@ def _match_layer(flow: Dataflow, position: int) -> Layer:
         take_weights(flow, layer)
         flow.claimed.update(layer.positions)
         take_epilogue(flow, layer)
+        take_gate(flow, layer)
         take_shuffle(flow, layer)
     elif has_integer_engines(flow, layer):
         layer.params["declined"] = IN_LAX

@@ -13,12 +13,9 @@ from .views import Part, View
 def take_shuffle(flow: Dataflow, layer: Layer) -> None:
     """After the epilogue, which may have taken some of the views with the steps behind them."""
     groups = layer.params["feature_group_count"] * layer.params["batch_group_count"]
-    if layer.upsampling or groups > 1:
+    if layer.upsampling or layer.gate or groups > 1:
         return
-    view: View | None = layer.result_view or views.whole(layer.shape)
-    for eqn in layer.views:
-        view = view and views.forward(view, eqn)
-    value, positions = layer.result, list[int]()
+    value, view, positions = layer.result, layer.final_view, list[int]()
     while view and not (shuffle := _shuffle_in(layer, view)):
         position = flow.only_reader(value)
         if position is None or len(positions) == REACH or not is_view(flow.eqns[position]):

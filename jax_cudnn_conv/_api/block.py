@@ -11,13 +11,14 @@ from .._model.geometry import Geometry, Shape
 from .._model.kinds import AFFINE
 from .._model.options import current_options
 from .._model.problem import Op, Problem
+from .._model.steps import Gate, Step
 from . import arguments as check
 from . import shuffling, statistics, step_arguments, upsampling
 from .applied import Applied
 from .call import Layout, Layouts
 from .fusion import Fusion, run_fused
 from .sharding import OutSharding, check_out_sharding
-from .step_arguments import ActivationLike, Function
+from .step_arguments import ActivationLike, Function, GateLike
 
 
 def run_block(
@@ -43,6 +44,7 @@ def run_block(
     repeats: Shape = (),
     parts: Shape = (),
     blocks: Shape = (),
+    gate: GateLike = None,
 ) -> Array:
     """`geometry` is that of x with its pixels repeated this often on each spatial axis. x may
     be a concatenation of `parts` with so many channels. `blocks` are those of depth-to-space."""
@@ -63,6 +65,7 @@ def run_block(
         skip.append(Applied("add", operand=added))
     late = check.flag("residual_after_activation", residual_after_activation)
     after += nonlinear + skip if late else skip + nonlinear
+    halves = step_arguments.gate(gate, layout, large_shape)
 
     operands = [s.operand for s in after if isinstance(s, Applied) and s.operand is not None]
     promoted = jnp.result_type(data, *operands) if dtype is None else data
@@ -90,10 +93,28 @@ def run_block(
     if blocks and len(fused) == len(after):
         fusion = fusion._replace(rows=(*blocks[:-1], 1))
         blocks = (*[1] * (len(blocks) - 1), blocks[-1])
+    if halves and not blocks and len(fused) == len(after):
+        fusion = fusion._replace(gate=_fusable_gate(halves, result_dtype))
     (y,) = run_fused(problem, layouts, check_out_sharding(out_sharding), x, w, fusion)
     for function in after[len(fused) :]:
         y = function(y)
-    return shuffling.shuffled(y, layout, blocks) if blocks else y
+    y = shuffling.shuffled(y, layout, blocks) if blocks else y
+    if fusion.gate or not halves:
+        return y
+    first, second = (
+        functions[0](half) if functions else half
+        for functions, half in zip(halves, jnp.split(y, 2, layout.order[-1]))
+    )
+    return first * second
+
+
+def _fusable_gate(halves: Sequence[Sequence[Function]], dtype: jnp.dtype) -> Gate | None:
+    first, second = (
+        tuple(Step(one.kind, one.constant) for one in _fusable(half, dtype) if one.operand is None)
+        for half in halves
+    )
+    whole = len(first) + len(second) == sum(map(len, halves))
+    return (first, second) if whole and jnp.issubdtype(dtype, jnp.floating) else None
 
 
 def _channel_last(

@@ -14,8 +14,9 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from .._lowering.slicing import MAX_BYTES
 from .._model.geometry import Shape
 from .._model.problem import Problem
-from .._model.steps import Extent, Step, Steps, operand_name
+from .._model.steps import Extent, Gate, Step, Steps, operand_name
 from .._primitives.fed import Recipe, fed_layer
+from .._primitives.gated import gated_layer
 from .._primitives.junction import layer_before_junction, passing_on
 from .._primitives.layer import layer
 from .._primitives.moments import convolve_with_moments
@@ -88,6 +89,7 @@ class Call:
     moments: Extent | None = None
     before_junction: bool = False
     recipe_activation: Steps = ()
+    gate: Gate | None = None
 
     def __post_init__(self) -> None:
         problem, g = self.problem, self.problem.geometry
@@ -114,8 +116,8 @@ class Call:
 def convolution(
     call: Call, a: Array, b: Array, operands: Sequence[Array | None], recipe: Recipe | None = None
 ) -> list[Array]:
-    """The result, its two moments if they are wanted, and `a` if there is a junction. Those need a
-    mesh without Explicit axes.
+    """The result, its two moments if they are wanted, and `a` if there is a junction. Those and a
+    gate need a mesh without Explicit axes.
 
     `operands` are those of the epilogue's steps, each with the result's axes.
     """
@@ -166,6 +168,8 @@ def _enter_parts(call: Call, a: Array) -> Array:
 
 
 def _results(call: Call, inputs: dict[str, Array], recipe: Recipe | None) -> list[Array]:
+    if call.gate:
+        return gated_layer(call.problem, call.gate, inputs)
     if recipe:
         return fed_layer(call.problem, call.moments, inputs, recipe, call.recipe_activation)
     if call.problem.junction:

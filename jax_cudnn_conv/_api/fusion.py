@@ -11,11 +11,12 @@ from jax import Array
 
 from .._lowering.concatenated import with_parts
 from .._lowering.fusing import may_normalise_on_load
+from .._lowering.lax_steps import gated
 from .._model.dtypes import is_quantised, sum_dtype
 from .._model.geometry import Shape
 from .._model.kinds import AFFINE
 from .._model.problem import Junction, Problem
-from .._model.steps import Extent, Step, Steps
+from .._model.steps import Extent, Gate, Step, Steps, only_adds
 from .._primitives.fed import Recipe
 from . import shuffling
 from .applied import Applied
@@ -37,6 +38,7 @@ class Fusion(NamedTuple):
     made_from: tuple[Array, Sequence[Applied]] | None = None
     parts: Shape = ()  # The input is a concatenation of arrays with so many channels.
     rows: Shape = ()  # The result is shuffled by these factors; see shuffling.py.
+    gate: Gate | None = None  # Last of all, on real floats. It goes with no moments or rows.
 
 
 def run_fused(
@@ -71,13 +73,18 @@ def run_fused(
     operands = [one.operand for one in fusion.after]
     recipe: Recipe | None = None
     activation: Steps = ()
-    alone = not (fusion.junction or explicit_mesh((a, b, *operands), out_sharding))
+    typed_apart = explicit_mesh((a, b, *operands), out_sharding)
+    alone = not (fusion.junction or typed_apart)
+    fuses_gate = only_adds(problem.epilogue) and wanted == problem.dtype and not typed_apart
+    gate = fusion.gate if fuses_gate else None
     if alone:
         problem = with_parts(problem, fusion.parts)
     if fusion.made_from and alone and may_normalise_on_load(problem):
         recipe, activation = _recipe(problem, *fusion.made_from)
-    call = Call(problem, layouts, out_sharding, fusion.moments, fusion.before_junction, activation)
-    y, *rest = convolution(call, a, b, operands, recipe)
+    links = fusion.moments, fusion.before_junction, activation, gate
+    y, *rest = convolution(Call(problem, layouts, out_sharding, *links), a, b, operands, recipe)
+    if fusion.gate and not gate:
+        y = gated(fusion.gate, y, layouts[2].order[-1])
     return [y.astype(wanted), *rest]
 
 

@@ -15,7 +15,7 @@ from .padding import Padding, PaddingMode, transposed_axes
 from .shapes import checked_groups, forward_geometry, layouts_of
 from .sharding import OutSharding
 from .statistics import mean_and_variance
-from .step_arguments import ActivationLike
+from .step_arguments import ActivationLike, GateLike
 from .upsampling import upsampled_shape
 
 
@@ -33,6 +33,7 @@ def conv(
     input_activation: ActivationLike = None,
     upsample: IntOrInts = 1,
     depth_to_space: IntOrInts = 1,
+    gate: GateLike = None,
     strides: IntOrInts = 1,
     padding: Padding = "SAME",
     padding_mode: PaddingMode = "zeros",
@@ -69,6 +70,8 @@ def conv(
         depth_to_space: make each pixel of the result a block of this size; an int, or one per
             spatial axis. The K features are read as `(*block, channels)`. It comes after the
             activation, and a residual has the large shape.
+        gate: an activation, or None, for each half of the result's channels. Last of all, the
+            halves go through those and are multiplied: `(None, "sigmoid")` is a GLU.
         strides: an int, or one per spatial axis.
         padding: "SAME", "SAME_LOWER", "VALID", "CAUSAL" (1D), an int, or an int or `(low, high)`
             per spatial axis. It may be uneven or negative.
@@ -88,7 +91,7 @@ def conv(
             and lax elsewhere, "cudnn" for cuDNN or an error, "xla" for lax.
 
     Returns:
-        `(N, *output_spatial, K)`.
+        `(N, *output_spatial, K)`, with fewer channels after `depth_to_space` or `gate`.
     """
     w = check.array("w", w)
     x, parts = _joined(x, w, dimension_numbers)
@@ -127,6 +130,7 @@ def conv(
         repeats=repeats if max(repeats, default=1) > 1 else (),
         parts=parts,
         blocks=blocks if prod(blocks) > 1 else (),
+        gate=gate,
     )
 
 
@@ -217,7 +221,8 @@ def conv_transpose(
 ) -> Array:
     """`activation(lax.conv_transpose(x, w, ...) + bias)`, run as a dgrad with no inserted zeros.
 
-    The arguments are those of `conv`, without `upsample` and `padding_mode`, except:
+    The arguments are those of `conv`, without `upsample`, `depth_to_space`, `gate` and
+    `padding_mode`, except:
 
     Args:
         w: `(*window, C // groups, K)`, or `(*window, K // groups, C)` with `transpose_kernel`.

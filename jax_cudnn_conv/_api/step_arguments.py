@@ -1,4 +1,4 @@
-"""Checks the arguments that name steps: activations, biases, scales and residuals."""
+"""Checks the arguments that name steps: activations, gates, biases, scales and residuals."""
 
 import inspect
 import re
@@ -19,6 +19,7 @@ from .call import Layout
 
 Function = Callable[[Array], Array]  # An `Applied` is one that can be fused.
 ActivationLike = str | tuple[str, Any] | Function | None
+GateLike = tuple[ActivationLike, ActivationLike] | None
 
 _OTHER_NAMES = {
     "identity": "identity",
@@ -87,6 +88,22 @@ def activation(name: str, value: Any, layout: Layout, shape: Shape) -> list[Func
     if can_fuse(kind, float(constant)):
         return [Applied(kind, float(constant))]
     return [partial(row.function, **{keyword: constant})]
+
+
+def gate(value: Any, layout: Layout, shape: Shape) -> list[list[Function]]:
+    """The activation of each half of an array of this shape, or nothing."""
+    if value is None:
+        return []
+    if not (isinstance(value, tuple | list) and len(value) == 2):
+        raise TypeError(
+            "gate must be None or an activation for each half of the channels, such as "
+            f"('tanh', 'sigmoid'), or (None, 'sigmoid') for a GLU, got {value!r}"
+        )
+    *pixels, channels = layout.sizes(shape)
+    if channels % 2:
+        raise ValueError(f"gate needs an even number of output channels, got {channels}")
+    half = layout.shape((*pixels, channels // 2))
+    return [activation(f"gate[{i}]", one, layout, half) for i, one in enumerate(value)]
 
 
 def _is_number(value: Any) -> bool:

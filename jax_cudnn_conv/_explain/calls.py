@@ -52,7 +52,9 @@ def _row(p: dict[str, Any], engine: str, workspace: int, time: float | None, run
         wanted = [role.replace("gradient", "operand") for role, _ in p["outputs"]]
         epilogue = differentiated(epilogue, wanted)
     implementation = "cudnn" if engine.startswith("cudnn") else "kernel"
-    fused = labels(prologue, epilogue) + MOMENTS * ("moments" in p)
+    fused = (
+        labels(prologue, epilogue) + MOMENTS * ("moments" in p) + ("gate",) * bool(p.get("gate"))
+    )
     if any(role == "carried" for role, _ in p["inputs"]):
         fused += ("residual", *["input_relu"] * p.get("rectifies", False))
     op = "wgrad" if p["outputs"][0][0] == "dw" else p["op"]  # A backward call with no dx.

@@ -10,6 +10,7 @@ from .route import ALIGNED, NARROW, hopper_can_take, route, suits_hopper, suits_
 _MAX_ONE_PASS_TAPS = 49
 _MAX_RECOMPUTED_TAPS = 8
 _MAX_GATHERED_WEIGHTS = 8 * 9 * 64 * 64  # What the registers of eight blocks hold.
+_GATE_BYTES = 128  # Four threads hold a vector of each half.
 BIAS = operand_name(0)  # The one operand that a one-pass backward takes.
 
 
@@ -19,6 +20,11 @@ def fuses_input_steps(problem: Problem) -> bool:
     for_cudnn = problem.options.engine(problem.op).startswith("cudnn")
     # The engines that run the prologue apart need room for its result.
     return route(problem).ours and not for_cudnn and problem.options.workspace_limit is None
+
+
+def takes_prologue(problem: Problem) -> bool:
+    """A call pads with zeros before the steps, so they must keep those."""
+    return fuses_input_steps(problem) and all(step.row.keeps_zero for step in problem.prologue)
 
 
 def _restricts_engines(problem: Problem) -> bool:
@@ -99,9 +105,21 @@ def sums_as_it_writes(problem: Problem, extent: Extent) -> bool:
     if route(problem).stencil:
         wide = problem.result_shape[-1] > MAX_THIN
         return extent == "channel" and wide and g.copies == 1 and not _restricts_engines(problem)
+    return g.groups == g.copies == 1 and _may_write_on_tensor_cores(problem)
+
+
+def gates_as_it_writes(problem: Problem) -> bool:
+    """Whether a kernel may multiply the halves of its result."""
+    g = problem.geometry
+    paired = problem.result_shape[-1] * problem.dtype.itemsize % _GATE_BYTES == 0
+    return paired and g.groups == g.copies == 1 and _may_write_on_tensor_cores(problem)
+
+
+def _may_write_on_tensor_cores(problem: Problem) -> bool:
+    g = problem.geometry
     resident = route(problem).hopper and fuses_input_steps(problem) and not problem.options.engines
     aligned = g.channels % ALIGNED == g.features % ALIGNED == 0
-    return g.groups == g.copies == 1 and ((resident and aligned) or _may_stream(problem))
+    return (resident and aligned) or _may_stream(problem)
 
 
 def writes_wide_result(problem: Problem) -> bool:

@@ -7,15 +7,14 @@ from typing import Any
 
 from jax import Array, ShapeDtypeStruct, lax
 
-from .._model.dtypes import sum_dtype
 from .._model.problem import Problem
-from .._model.steps import Extent, Step, operand_name
+from .._model.steps import Step, operand_name
 from . import lax_steps, workspace
 from .borders import convolve_bordered, corrects_borders
 from .concatenated import convolve_parts
 from .custom_call import custom_call, describe_steps
 from .each_copy import for_each_copy
-from .fusing import fuses_input_steps, fuses_steps_back, reads_by_line, writes_wide_result
+from .fusing import fuses_steps_back, reads_by_line, takes_prologue, writes_wide_result
 from .halving import convolve_halves
 from .lax_steps import Operands
 from .rewrites import REWRITES, Convolve, Rewrite, run_restated, run_until
@@ -51,7 +50,7 @@ def convolve(
             return run_restated(problem, restatement, a, b, operands, rest)
 
     as_stated = partial(convolve, devices=devices, rewrites=())
-    if not (fuses_input_steps(problem) and all(step.row.keeps_zero for step in problem.prologue)):
+    if not takes_prologue(problem):
         problem, a, b = lax_steps.apply_prologue(problem, a, b)
     if any(step.pulls_back for step in problem.epilogue) and not fuses_steps_back(problem):
         return run_until(0, problem, a, b, operands, as_stated)
@@ -85,14 +84,20 @@ def _in_tf32(
     return run(widened, a.astype(dtype), b.astype(dtype), operands)
 
 
-def call(
-    slicing: Slicing, a: Array, b: Array, operands: Operands, moments: Extent | None = None
-) -> list[Array]:
-    """The result, and then the saved value or the two sums of `moments`. The operands of the
-    epilogue come before any of the prologue."""
+def call(slicing: Slicing, a: Array, b: Array, operands: Operands) -> list[Array]:
+    """The result, and then the saved value."""
+    results = custom_call(*stated_call(slicing, a, b, operands))
+    return [slicing.join(slicing.problem.result, slices) for slices in results.values()]
+
+
+def stated_call(
+    slicing: Slicing, a: Array, b: Array, operands: Operands
+) -> tuple[dict[str, Any], dict[str, Array], dict[str, ShapeDtypeStruct]]:
+    """The arguments of `custom_call`. The operands of the epilogue come before any of the
+    prologue."""
     problem, one_slice = slicing.problem, slicing.problem.but(geometry=slicing.geometry)
     inputs: dict[str, Array] = {r: slicing.cut(r, x) for r, x in zip(problem.operands, (a, b))}
-    by_line, epilogue = reads_by_line(problem) and not moments, list(problem.epilogue)
+    by_line, epilogue = reads_by_line(problem), list(problem.epilogue)
     for i, (step, operand) in enumerate(zip(problem.epilogue + problem.prologue, operands)):
         if operand is not None:
             if by_line and step.by_line:
@@ -110,18 +115,10 @@ def call(
         "epilogue": describe_steps(tuple(epilogue)),
         "by_line": by_line,
         "saved_at": problem.saved_at if problem.keeps else None,
-        "moments": moments,
-        "workspace": workspace.for_convolution(one_slice, moments),
+        "workspace": workspace.for_convolution(one_slice),
     }
     outputs = dict.fromkeys([problem.result, "saved"][: 1 + problem.keeps], result)
-    if not moments:
-        results = custom_call(description, inputs, outputs)
-        return [slicing.join(problem.result, slices) for slices in results.values()]
-    shape = Step("add", extent=moments).operand_shape(one_slice.result_shape)
-    outputs["moments"] = ShapeDtypeStruct((2, *shape[1:]), sum_dtype(problem.dtype))
-    y, parts = custom_call(description, inputs, outputs).values()
-    sums = parts.sum(0) if moments == "channel" else parts.swapaxes(0, 1).reshape(2, -1, shape[-1])
-    return [slicing.join(problem.result, y), *sums[:, None]]
+    return description, inputs, outputs
 
 
 def _as_read(step: Step, operand: Array, problem: Problem) -> Array:

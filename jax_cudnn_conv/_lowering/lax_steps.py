@@ -8,7 +8,16 @@ from jax import Array
 
 from .._model.dtypes import widen
 from .._model.problem import Problem
-from .._model.steps import SLOPE, TOTAL, Derivative, Extent, Steps, operand_name, operand_names
+from .._model.steps import (
+    SLOPE,
+    TOTAL,
+    Derivative,
+    Extent,
+    Gate,
+    Steps,
+    operand_name,
+    operand_names,
+)
 
 Operands = Sequence[Array | None]  # One for each step.
 
@@ -44,6 +53,11 @@ def apply_prologue(problem: Problem, a: Array, b: Array) -> tuple[Problem, Array
         for role, x in zip(problem.operands, (a, b))
     )
     return problem.but(prologue=()), a, b
+
+
+def gated(gate: Gate, z: Array, axis: int = -1) -> Array:
+    first, second = (values(steps, half)[-1] for steps, half in zip(gate, jnp.split(z, 2, axis)))
+    return (first * second).astype(z.dtype)
 
 
 def operands_back(problem: Problem, named: Mapping[str, Array]) -> list[Array]:

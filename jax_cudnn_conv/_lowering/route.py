@@ -81,6 +81,11 @@ def route(problem: Problem) -> Route:
     return Route(stencil, hopper, apart, families)
 
 
+def families_with_gate(problem: Problem) -> tuple[str, ...]:
+    """A gate's pass has the place that the moments' has."""
+    return tuple("gating" if name == "summed" else name for name in route(problem).families)
+
+
 def suits_stencil(problem: Problem) -> bool:
     g = problem.geometry
     if problem.implementation is not None or problem.dtype == jnp.float64:

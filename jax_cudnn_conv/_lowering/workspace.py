@@ -19,7 +19,7 @@ def _bytes(problem: Problem, role: Role) -> int:
     return problem.geometry.size(role) * problem.dtype.itemsize
 
 
-def _room_for(problem: Problem, role: Role) -> int:
+def room_for(problem: Problem, role: Role) -> int:
     return ceil_div(_bytes(problem, role), _PART_ALIGNMENT) * _PART_ALIGNMENT
 
 
@@ -76,14 +76,14 @@ def for_convolution(problem: Problem, moments: Extent | None = None) -> int:
         rows = batch // matrices * prod(spatial)
         wanted = max(wanted, 2 * for_sums(matrices, rows, features, problem.dtype.itemsize))
     if problem.prologue:
-        wanted += _room_for(problem, problem.prologue_of)  # In case it is faster apart.
+        wanted += room_for(problem, problem.prologue_of)  # In case it is faster apart.
     limit = problem.options.workspace_limit
     return wanted if limit is None else min(wanted, limit)
 
 
 def for_backward(problem: Problem) -> int:
     """Room for the separate passes, in case they win. Their dz is no more limited than a call's."""
-    dz = 0 if only_adds(problem.epilogue) else _room_for(problem, problem.result)
+    dz = 0 if only_adds(problem.epilogue) else room_for(problem, problem.result)
     one_row = for_sums(1, 1, problem.result_shape[-1], problem.dtype.itemsize)
     return dz + max(for_convolution(problem.weight_gradient()), one_row)
 

@@ -69,6 +69,8 @@ class Step:
 
 
 Steps = tuple[Step, ...]
+# The product of two halves of the channels. Each has at most one step first, with no operand.
+Gate = tuple[Steps, Steps]
 
 # Names for sums over positions: of a list's output, and of its derivative by the list's input.
 TOTAL, SLOPE = "total", "slope"

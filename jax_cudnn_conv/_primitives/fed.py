@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from .._lowering import gpu_path
+from .._lowering import gpu_extras, gpu_path
 from .._lowering.fusing import normalises_on_load
 from .._lowering.lax_steps import operands_in
 from .._lowering.rewrites import REWRITES
@@ -62,7 +62,9 @@ def _on_gpu(
         return _plain(*inputs, problem=problem, moments=moments)
     operands = [*operands_in(problem.epilogue, named), recipe.scale, recipe.shift]
     w = named["w"].astype(problem.dtype)
-    return gpu_path.call(slicing, recipe.source, w, operands, moments)
+    if moments:
+        return gpu_extras.call_with_moments(slicing, recipe.source, w, operands, moments)
+    return gpu_path.call(slicing, recipe.source, w, operands)
 
 
 fed_p = common.new_primitive("fed", on_gpu=_on_gpu, elsewhere=_plain)

@@ -48,11 +48,16 @@ def layer_before_junction(problem: Problem, inputs: Named) -> Array:
 def _layer_before_junction_jvp(problem: Problem, primals: Any, given: Any) -> Any:
     (inputs,), adds = primals, problem.until(len(problem.epilogue) - 1)
     (y,) = saveable([layer_before_junction(problem, inputs)])
-    return y, tangents_of(adds, _moving(problem, *given), inputs)[0]
+    return y, tangents_of(adds, moving(problem, *given), inputs)[0]
 
 
-def _moving(problem: Problem, given: Named) -> Named:
+def moving(problem: Problem, given: Named) -> Named:
     return {n: given[n] for n in input_names(problem) if not isinstance(given[n], SymbolicZero)}
+
+
+def in_a_rule(problem: Problem, inputs: Named) -> Named:
+    """The inputs as a JVP rule must use them, for its own derivatives to be right."""
+    return {**inputs, "a": _rectified(inputs["a"])} if problem.junction == "relu" else inputs
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -69,12 +74,10 @@ def _results(problem: Problem, moments: Extent | None, inputs: Named) -> list[Ar
 @partial(passing_on.defjvp, symbolic_zeros=True)
 @keeping_64_bits
 def _passing_on_jvp(problem: Problem, moments: Extent | None, primals: Any, given: Any) -> Any:
-    (inputs,), dots = primals, _moving(problem, *given)
-    if problem.junction == "relu":
-        inputs = inputs | {"a": _rectified(inputs["a"])}  # For the derivatives of this rule.
+    inputs, dots = in_a_rule(problem, *primals), moving(problem, *given)
     problem = problem.but(saved_at=Derivative(problem.epilogue, dots).saved_at)
     found = saveable(_results(problem, moments, inputs))
     results = [*(found if moments else found[:1]), inputs["a"]]
     zeros: list[Any] = [SymbolicZero(jax.typeof(one).to_tangent_aval()) for one in results]
-    of_result, *of_input = tangents_of(problem, dots, inputs | {"saved": found[-1]})
+    of_result, *of_input = tangents_of(problem, dots, {**inputs, "saved": found[-1]})
     return results, [of_result, *zeros[1:-1], *(of_input or zeros[-1:])]

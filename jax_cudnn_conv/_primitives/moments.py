@@ -13,7 +13,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from .._lowering import gpu_moments
+from .._lowering import gpu_extras
 from .._lowering.lax_steps import operands_in
 from .._model.dtypes import sum_dtype, widen
 from .._model.problem import Problem
@@ -45,7 +45,7 @@ def _on_gpu(*inputs: Array, problem: Problem, extent: Extent, devices: int) -> l
     named = dict(zip(input_names(problem), inputs))
     a, w = (named[name].astype(problem.dtype) for name in ("a", "w"))
     operands = operands_in(problem.epilogue, named)
-    found = gpu_moments.convolve(problem, a, w, operands, extent, devices=devices)
+    found = gpu_extras.with_moments(problem, a, w, operands, extent, devices=devices)
     return found or _in_parts(*inputs, problem=problem, extent=extent)
 
 

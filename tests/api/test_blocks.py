@@ -93,6 +93,31 @@ def test_depth_to_space_in_another_layout():
     assert_trees_close(first.transpose(0, 2, 3, 1), last)
 
 
+@pytest.mark.parametrize(
+    ("gate", "functions", "keywords"),
+    [
+        (("Tanh", jax.nn.sigmoid), (jnp.tanh, jax.nn.sigmoid), {}),
+        ([None, None], (jnp.positive, jnp.positive), {"groups": 2}),
+        ((jnp.sin, None), (jnp.sin, jnp.positive), {}),
+        ((None, ("prelu", 0.5)), (jnp.positive, lambda z: jnp.maximum(z, z / 2)), {}),
+        (("relu", "sigmoid"), (jax.nn.relu, jax.nn.sigmoid), {"activation": "tanh"}),
+        (("relu", "sigmoid"), (jax.nn.relu, jax.nn.sigmoid), {"activation": jnp.cos}),
+        (("relu", "sigmoid"), (jax.nn.relu, jax.nn.sigmoid), {"depth_to_space": 2}),
+        (("relu", "sigmoid"), (jax.nn.relu, jax.nn.sigmoid), {"upsample": 2}),
+        (("relu", "sigmoid"), (jax.nn.relu, jax.nn.sigmoid), {"dimension_numbers": FIRST}),
+    ],
+)
+def test_a_gate(gate, functions, keywords):
+    def theirs(x, w, bias):
+        y = jcc.conv(x, w, bias, **keywords, implementation="xla")
+        first, second = jnp.split(y, 2, 1 if "dimension_numbers" in keywords else -1)
+        return functions[0](first) * functions[1](second)
+
+    w = normal(2, 3, 3, 4 // keywords.get("groups", 1), 24, scale=0.3)
+    inputs = normal(0, 2, 4, 5, 4), w, normal(1, 24)
+    assert_same(lambda *inputs: jcc.conv(*inputs, gate=gate, **keywords), theirs, *inputs)
+
+
 def test_the_variance_survives_a_large_mean():
     y, mean, variance = jcc.conv_moments(X, W, 1000 + SHIFT)
     with jax.enable_x64():
@@ -151,6 +176,9 @@ def test_upsampling(upsample, window, padding, strides, groups):
         ({"depth_to_space": 3}, ValueError, "needs a multiple of 9 features, but w has 4"),
         ({"depth_to_space": (2, 0)}, ValueError, "depth_to_space"),
         ({"depth_to_space": 2, "residual": X}, ValueError, "the result's shape (3, 8, 10, 1)"),
+        ({"gate": "glu"}, TypeError, "(None, 'sigmoid') for a GLU"),
+        ({"gate": ("tanh", "gate")}, ValueError, "gate[1] must be one of"),
+        ({"gate": (None, None), "depth_to_space": 2}, ValueError, "even number of output channels"),
         ({"per_sample": "yes"}, TypeError, "per_sample"),
         ({"bias": 1j * SHIFT}, TypeError, "needs a real floating-point result"),
     ],

@@ -187,6 +187,14 @@ def convolution(draw, h, scope):
         order = draw.one_of((1, rows, 2, columns), (1, columns, 2, rows), (rows, 1, 2, columns))
         return split.transpose(0, *order, channels).reshape(CUBE)
 
+    def gated():
+        first, second = (draw.one_of(jnp.tanh, jax.nn.sigmoid, jax.nn.silu) for _ in range(2))
+        wide = jnp.concatenate([*both], -1)
+        if draw.one_of(False, True):
+            return first(conv(h, wide[..., :4]) + 0.5) * second(conv(h, wide[..., 4:]))
+        a, b = jnp.split(conv(h, wide) + scope.numbers[:8].astype(h.dtype), 2, -1)
+        return draw.one_of(a, first(a)) * second(b)
+
     def halved():
         window = draw.one_of(2, 3)
         pool = lax.reduce_window(h, -jnp.inf, lax.max, (1, window, window, 1), (1, 2, 2, 1), "SAME")
@@ -212,6 +220,7 @@ def convolution(draw, h, scope):
         joined,
         cropped,
         shuffled,
+        gated,
     )()
 
 

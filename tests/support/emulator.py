@@ -58,6 +58,10 @@ class _Memory:
     def addresses(self, *roles):
         return [_address(self.all.get(role)) for role in roles]
 
+    def written(self, result):
+        """As `target` and `kept` in hopper_tiles.cuh."""
+        return self.addresses(*(("gated", result) if "gated" in self.all else (result, "saved")))
+
     def of_steps(self, prefix):
         return self.addresses(*(f"{prefix}{i}" for i in range(MAX_STEPS)))
 
@@ -149,7 +153,7 @@ def run_hopper(text, kernel, inputs):
     views = np.reshape(kernel["views"], (2, -1))
     maps = [(source, 0), (other, 1), ("saved", 1 - kernel["dy_is_source"]), ("dz", 1)]
     tensors = [n for role, side in maps for n in (*memory.addresses(role), *views[side])]
-    tensors += memory.addresses("w", "dx" if backward else other, "saved")
+    tensors += memory.addresses("w") + memory.written("dx" if backward else other)
     tensors += [_address(partials if summed else memory.outputs["w"])]
     tensors += _operands_back(memory) if backward else memory.of_steps("operand")
     _start_on_poison("hopper", kernel, memory, kernel["workers"] * kernel["variants"], tensors)
@@ -182,8 +186,9 @@ def run_streamed(text, kernel, inputs):
     memory.launch("arrange", _with_shared_memory(kernel), *grid, *arguments)
     memory.inputs["arranged"] = weights
     tensors = [*memory.addresses(source), *np.ravel(kernel["views"][0])] * 4
-    partials = memory.new((2, kernel["rows"], memory.outputs[target].shape[-1]), "float32")
-    tensors += [_address(weights), *memory.addresses(target, "saved"), _address(partials)]
+    width = memory.problem["features" if target == "y" else "channels"]
+    partials = memory.new((2, kernel["rows"], width), "float32")
+    tensors += [_address(weights), *memory.written(target), _address(partials)]
     tensors += memory.of_steps("operand")
     _start_on_poison("streamed", kernel, memory, kernel["blocks"], tensors)
     if "moments" in memory.outputs:
@@ -299,10 +304,22 @@ def transpose_lines(text, array):
     return result
 
 
+def run_gate_pass(text, z):
+    memory = _Memory(text, {"z": z})
+    product = memory.outputs["gated"]
+    arguments = _address(z), _address(product), product.size, product.shape[-1]
+    blocks = -(-product.nbytes // 16 // _PASS_THREADS)
+    source = _with_lanes(native().gate_kernel(text))
+    memory.launch("gate_pass", source, blocks, _PASS_THREADS, *arguments)
+    return {"gated": product}
+
+
 def run_direct(text, inputs):
     memory, kernel = _Memory(text, inputs), native().direct_kernel(text)
-    result = next(iter(memory.outputs.values()))
-    arguments = [kernel["shape"], *memory.addresses("x", "w", "y"), memory.of_steps("operand")]
-    arguments += [_address(result), *memory.addresses("saved"), *[result.size] * 2, kernel["terms"]]
-    memory.launch("direct", _with_lanes(kernel["source"]), 3, 4, *arguments)
+    for role in memory.outputs.keys() - {"saved"}:
+        result = memory.outputs[role]
+        arguments = [kernel["shape"], *memory.addresses("x", "w", "y"), memory.of_steps("operand")]
+        arguments += [_address(result), *memory.addresses("saved"), *[result.size] * 2]
+        arguments += [kernel["terms"], result.shape[-1] * (role == "gated")]
+        memory.launch("direct", _with_lanes(kernel["source"]), 3, 4, *arguments)
     return memory.outputs

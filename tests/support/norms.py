@@ -10,6 +10,7 @@ from jax import lax
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._primitives.convolution import conv_p
 from jax_cudnn_conv._primitives.fed import fed_p
+from jax_cudnn_conv._primitives.gated import gated_p
 from jax_cudnn_conv._primitives.moments import summed_p
 
 from .cards import equations
@@ -93,7 +94,8 @@ def assert_as_accurate_as_lax(fn, *args, transformation=lambda fn, *a: with_grad
 def problems_of(fn, *args):
     """Of the layers that `accelerate` makes."""
     found = equations(jax.make_jaxpr(jcc.accelerate(fn))(*args).jaxpr)
-    return [eqn.params["problem"] for eqn in found if eqn.primitive in (conv_p, summed_p, fed_p)]
+    layers = (conv_p, summed_p, fed_p, gated_p)
+    return [eqn.params["problem"] for eqn in found if eqn.primitive in layers]
 
 
 def passes(fn, *args):

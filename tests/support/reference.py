@@ -102,6 +102,10 @@ def _forward(p, z, inputs):
                 operand = operand.reshape(*z.shape[:-2], 1, -1)
             values.append(reference_steps.values([(kind, operand)], values[-1])[-1])
     role, dtype = p["outputs"][0]
+    if p["gate"]:
+        halves = zip(_steps(p["gate"], {}), np.split(values[-1], 2, -1))
+        first, second = (reference_steps.values([step], half)[-1] for step, half in halves)
+        return {"gated": first * second, "y" if p["op"] == "fprop" else "x": values[-1]}
     found = {role: values[-1], "saved": values[p.get("saved_at", 0)]}
     return found | {"moments": moments(p, values[-1].astype(dtype))} if "moments" in p else found
 

@@ -69,6 +69,6 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
 
 }  // namespace
 
-const Family kSplitFamily = {"split", candidates, nullptr, true};
+const Family kSplitFamily = {"split", candidates, nullptr, true, true};
 
 }  // namespace jcc

@@ -1,6 +1,7 @@
 // Any engine for the convolution, and then a pass for its moments.
 #include "engines/composed/summed.h"
 
+#include "engines/composed/standing_by.h"
 #include "engines/passes/pointwise.h"
 #include "engines/plan.h"
 
@@ -22,15 +23,6 @@ Problem pass_part(const Problem& p) {
   part.alignment = p.alignment;
   part.workspace = p.workspace;
   return part;
-}
-
-// These kernels' own sums win, and tuning the convolution again would double the compiling.
-bool only_stands_by(Device& device, const Problem& p) {
-  Rejections ignored;
-  auto leads = [&](const Family& family) {
-    return p.families[0] == family.name && !family.candidates(device, p, ignored).empty();
-  };
-  return leads(kStencilFamily) || (!p.strided() && leads(kHopperFamily));
 }
 
 Problem convolution_part(Device& device, Problem p) {

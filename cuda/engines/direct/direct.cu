@@ -76,31 +76,41 @@ double product(const Shape& s, const Element* x, const Element* w, const Element
          load_one(other);
 }
 
-extern "C" __global__ __launch_bounds__(1024) void direct(Shape shape, const Element* x,
-                                                          const Element* w, const Element* y,
-                                                          Addresses operands, OUTPUT* result,
-                                                          Result* saved, int64 outputs,
-                                                          int64 samples, int64 terms) {
+// The output at `at`, through the epilogue. Only the block's first thread gets it.
+Real output(const Shape& shape, const Element* x, const Element* w, const Element* y,
+            const Addresses& operands, int64 terms, int64 at, Real& kept) {
   __shared__ double shared[1024];
+  double sum = 0;
+  for (int64 term = threadIdx.x; term < terms; term += blockDim.x) {
+    sum += product(shape, x, w, y, operands, at, term);
+  }
+  for (int half = blockDim.x / 2; half > 0; half /= 2) {
+    shared[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x < half) sum += shared[threadIdx.x + half];
+    __syncthreads();
+  }
+  int channels = shape.op == DGRAD ? shape.channels : shape.features;
+  int64 sample = Epilogue::COUNT > 0 ? at / channels / shape.sample_pixels : 0;
+  Steps<1> steps;
+  steps.load<CHANNEL | SAMPLE | FULL>(operands, {at, sample * channels, int(at % channels)},
+                                      threadIdx.x == 0);
+  return steps.apply(0, sum, kept);
+}
+
+// Unless `gate_width` is 0, the result is the gate's product, with that many channels.
+extern "C" __global__ __launch_bounds__(1024) void direct(
+    Shape shape, const Element* x, const Element* w, const Element* y, Addresses operands,
+    OUTPUT* result, Result* saved, int64 outputs, int64 samples, int64 terms, int64 gate_width) {
   for (int64 i = blockIdx.x; i < samples; i += gridDim.x) {
     int64 at = sample_position(i, samples, outputs);
-    double sum = 0;
-    for (int64 term = threadIdx.x; term < terms; term += blockDim.x) {
-      sum += product(shape, x, w, y, operands, at, term);
-    }
-    for (int half = blockDim.x / 2; half > 0; half /= 2) {
-      shared[threadIdx.x] = sum;
-      __syncthreads();
-      if (threadIdx.x < half) sum += shared[threadIdx.x + half];
-      __syncthreads();
-    }
+    bool gates = GATED && gate_width;
+    int64 first = gates ? 2 * at - at % gate_width : at;
+    Real kept, value = output(shape, x, w, y, operands, terms, first, kept);
+    if (gates)
+      value =
+          gate(Gate{}, value, output(shape, x, w, y, operands, terms, first + gate_width, kept));
     if (threadIdx.x > 0) continue;
-    int channels = shape.op == DGRAD ? shape.channels : shape.features;
-    int64 sample = Epilogue::COUNT > 0 ? at / channels / shape.sample_pixels : 0;
-    Steps<1> steps;
-    steps.load<CHANNEL | SAMPLE | FULL>(operands, {at, sample * channels, int(at % channels)},
-                                        true);
-    Real kept, value = steps.apply(0, sum, kept);
     store<1>(result + at, &value);
     if (SAVED_AT >= 0) store<1>(saved + at, &kept);
   }

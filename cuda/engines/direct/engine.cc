@@ -26,11 +26,11 @@ KernelSource DirectEngine::source(const Problem& p) {
 }
 
 DirectEngine::DirectEngine(Device& device, const Problem& p)
-    : shape_(p),
-      result_(p.result()),
-      outputs_(p.operand(result_).elements()),
-      terms_(terms(p)),
-      kernel_(Module::shared(device, source(p)).kernel("direct")) {}
+    : shape_(p), terms_(terms(p)), kernel_(Module::shared(device, source(p)).kernel("direct")) {
+  for (Role role : {p.result(), kGated}) {
+    if (p.has(role)) results_.push_back(p.operand(role));
+  }
+}
 
 int64_t DirectEngine::terms(const Problem& p) {
   if (p.op == Op::kWgrad) return p.operand(kY).elements() / p.features / p.copies;
@@ -38,13 +38,18 @@ int64_t DirectEngine::terms(const Problem& p) {
 }
 
 void DirectEngine::run(CUstream stream, const Buffers& buffers) const {
-  run_samples(stream, buffers, outputs_);
+  run_samples(stream, buffers, INT64_MAX);
 }
 
-void DirectEngine::run_samples(CUstream stream, const Buffers& b, int64_t samples) const {
+void DirectEngine::run_samples(CUstream stream, const Buffers& b, int64_t most) const {
   int threads = terms_ > 16384 ? 1024 : 32;
-  kernel_.launch(stream, std::min<int64_t>(samples, 1 << 20), threads, shape_, b[kX], b[kW], b[kY],
-                 addresses_from(kOperand, b), b[result_], b[kSaved], outputs_, samples, terms_);
+  for (const Operand& result : results_) {
+    int64_t samples = std::min(most, result.elements());
+    int64_t gate_width = result.role == kGated ? result.shape.back() : 0;
+    kernel_.launch(stream, std::min<int64_t>(samples, 1 << 20), threads, shape_, b[kX], b[kW],
+                   b[kY], addresses_from(kOperand, b), b[result.role], b[kSaved], result.elements(),
+                   samples, terms_, gate_width);
+  }
 }
 
 namespace {
@@ -57,6 +62,6 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
 
 }  // namespace
 
-const Family kDirectFamily = {"direct", candidates, nullptr};
+const Family kDirectFamily = {"direct", candidates, nullptr, false, true};
 
 }  // namespace jcc

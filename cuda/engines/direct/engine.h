@@ -12,8 +12,8 @@ class DirectEngine : public Engine {
   DirectEngine(Device& device, const Problem& problem);
 
   void run(CUstream stream, const Buffers& buffers) const override;
-  // Writes only the outputs that sampling.cuh picks for `samples` samples.
-  void run_samples(CUstream stream, const Buffers& buffers, int64_t samples) const;
+  // Writes only the outputs that sampling.cuh picks, at most this many of each result.
+  void run_samples(CUstream stream, const Buffers& buffers, int64_t most) const;
   int64_t workspace() const override { return 0; }
 
   // Products summed for each output.
@@ -29,8 +29,8 @@ class DirectEngine : public Engine {
 
  private:
   Shape shape_;
-  Role result_;
-  int64_t outputs_, terms_;
+  std::vector<Operand> results_;
+  int64_t terms_;
   Kernel kernel_;
 };
 

@@ -57,6 +57,11 @@ struct HopperConfig {
   bool rewrites() const { return problem.op == Op::kBackward && problem.has_activation(); }
   bool dy_is_source() const { return from_y != problem.transposed; }
 
+  // Whether each writer's columns hold both values of a gate, if there is one.
+  bool pairs_up() const {
+    return problem.gate.empty() || write_columns * problem.item_size() % 128 == 0;
+  }
+
   // In a group.
   int64_t source_channels() const;
   int64_t target_channels() const;

@@ -49,8 +49,7 @@ class HopperEngine : public Engine {
     tensors.weights = b[kW];
     tensors.operands = addresses_from(kOperand, b);
     for (size_t i = 0; i < operands_back_.size(); ++i) tensors.operands[i] = b[operands_back_[i]];
-    tensors.target = b[p.op == Op::kBackward ? kDx : other];
-    tensors.kept = b[kSaved];
+    tensors.write_to(p, p.op == Op::kBackward ? kDx : other, b);
     tensors.sums = width_ ? partials : b[dw];
     kernel_.launch(stream, workers_ * c.variants(), c.threads(), tensors);
     sums_.finish(stream, partials, workers_, width_, p, b);
@@ -92,6 +91,6 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
 
 }  // namespace
 
-const Family kHopperFamily = {"hopper", candidates, nullptr, true};
+const Family kHopperFamily = {"hopper", candidates, nullptr, true, true};
 
 }  // namespace jcc

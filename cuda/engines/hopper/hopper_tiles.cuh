@@ -10,7 +10,7 @@
 struct Tensors {
   TensorMap source, partner, saved, dz;
   const Element* weights;
-  Result *target, *kept;
+  Result *target, *kept;  // With a gate: its product, and its input.
   void* sums;  // A row of partial sums for each worker, or dw itself if there are copies.
   Addresses operands;
 };

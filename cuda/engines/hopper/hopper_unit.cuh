@@ -6,10 +6,18 @@
 constexpr int PASSES = TARGET_BLOCK / WRITE_COLUMNS;
 using Strip = Patch<8>;
 
+constexpr int QUAD = 4 * VECTOR;  // Channels that four neighbouring threads store together.
+
 // Columns are so ordered that the sums which a thread ends up with are whole vectors of channels.
 int channel_of_column(int column) {
-  int within = column % (4 * VECTOR);
+  int within = column % QUAD;
   return column - within + within % 8 / 2 * VECTOR + within / 8 * 2 + within % 2;
+}
+// With a gate, its vectors then come from each half of the channels in turn.
+constexpr int GATE_WIDTH = TARGET_CHANNELS / 2;
+int paired(int channel) {
+  if constexpr (!GATED) return channel;
+  return channel / (2 * QUAD) * QUAD + channel % QUAD + channel / QUAD % 2 * GATE_WIDTH;
 }
 int sum_index(int vector, int half, int i) {
   return (vector * VECTOR + i) / 2 * 4 + half * 2 + i % 2;
@@ -22,7 +30,7 @@ void arrange_weights(const Element* weights, const Share& share, unsigned i, Ele
   int target = share.target + channel_of_column(i % TARGET_BLOCK);
   int source = i / TARGET_BLOCK % VECTORS * VECTOR;
   bool real = target < TARGET_CHANNELS && source < SOURCE_CHANNELS;
-  const Element* from = weights + share.weight(i / TARGET_BLOCK / VECTORS, source, target);
+  const Element* from = weights + share.weight(i / TARGET_BLOCK / VECTORS, source, paired(target));
   float values[VECTOR];
   constexpr int TOGETHER = SOURCE_STRIDE == 1 ? VECTOR : 1;
 #pragma unroll
@@ -61,10 +69,26 @@ struct Unit {
     float z[VECTOR];
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) z[i] = sum(half, vector, i);
+    if constexpr (GATED) return store_gated<FROM>(tensors, steps, z, half, vector, at, wanted);
     store_through<FROM>(steps, z, tensors.target + at.element, tensors.kept + at.element, wanted);
 #pragma unroll
     for (int i = 0; i < VECTOR * MOMENTS; ++i)
       sums[sum_index(vector, half, i)] = wanted ? as_stored<Result>(z, VECTOR, i) : 0;
+  }
+
+  // The first vector of a pair waits in the sums for the second.
+  template <int FROM, typename L>
+  void store_gated(const Tensors& tensors, const Steps<VECTOR, L>& steps, float* z, int half,
+                   int vector, Position at, bool wanted) {
+    float unused;
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i)
+      sums[sum_index(vector, half, i)] = z[i] = steps.template apply<FROM>(i, z[i], unused);
+    if (KEEPS && wanted) store<VECTOR>(tensors.kept + at.element, z);
+    if (vector % 2 == 0) return;
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) z[i] = gate(Gate{}, sum(half, vector - 1, i), z[i]);
+    if (wanted) store<VECTOR>(tensors.target + (at.element + at.channel) / 2 - GATE_WIDTH, z);
   }
 
   // Calls visit(vector, position, whether it is in the tensor) for one of a thread's two pixels.
@@ -82,13 +106,13 @@ struct Unit {
       pixel = pixel * TARGET_SIZE[axis] + at;
     }
     constexpr int WIDTH = GROUPS * TARGET_CHANNELS;
-    int first = share.group * TARGET_CHANNELS + share.target + channel(0);
+    int first = share.group * TARGET_CHANNELS + paired(share.target + channel(0));
     unsigned element = pixel * WIDTH + first, sample_start = pixel / SAMPLE_PIXELS * WIDTH;
 #pragma unroll
     for (int vector = 0; vector < VECTORS; ++vector) {
       bool real =
           TARGET_CHANNELS % TARGET_BLOCK == 0 || share.target + channel(vector) < TARGET_CHANNELS;
-      int later = vector * 4 * VECTOR;
+      int later = paired(vector * QUAD);
       visit(vector, Position{int64(element) + later, sample_start, first + later}, inside && real);
     }
   }

@@ -19,7 +19,7 @@ void stage_weights(const Tensors& tensors, const Share& share) {
                                     shared<Element>(WEIGHTS_AT + i * 16));
   }
   for (int i = threadIdx.x; BIAS && i < TARGET_BLOCK; i += THREADS) {
-    load_bias<1>(tensors.operands, share.group * TARGET_CHANNELS + share.target + i,
+    load_bias<1>(tensors.operands, share.group * TARGET_CHANNELS + paired(share.target + i),
                  share.target + i < TARGET_CHANNELS, shared<float>(CHANNEL_VALUES_AT) + i);
   }
   publish_shared();

@@ -83,13 +83,13 @@ double clocks(const HopperConfig& c, const Gathering& gathering, int64_t multipr
   double written = strips * p.taps() * c.depth_steps();
   double writing = written * product_clocks(c.write_columns),
          reading = written * reading_clocks(c.write_columns) + gathering.reading;
-  int64_t results = p.forward() ? p.output_ports.size() : 1;
+  double results = p.forward() ? p.output_ports.size() - p.has(kGated) / 2.0 : 1;
   double value_bytes = size_of(p.values().dtype) * results + p.full_operand_bytes();
   double stored = strips * c.phases() * 64 * c.write_columns * value_bytes;
   double prepared = c.prepared_bytes();
   bool rewrites = c.rewrites() || !p.prologue.empty();
-  bool activates =
-      c.gathers() ? !p.prologue.empty() || p.has(kCarried) : p.has_activation() || p.has(kMoments);
+  bool activates = c.gathers() ? !p.prologue.empty() || p.has(kCarried)
+                               : p.has_activation() || p.has(kMoments) || p.has(kGated);
   double epilogue = kUnitSetUp + c.write_columns * (activates ? kActivatedColumn : kPlainColumn);
   if (c.gathers() && activates) epilogue += kLoadLatency;
   int64_t workers = c.workers(multiprocessors);
@@ -228,7 +228,7 @@ class Search {
   void try_columns(HopperConfig& c, const HopperConfig::Shares& shares, Gathering gathering) {
     for (int64_t columns : {128, 96, 64, 32}) {
       c.write_columns = columns;
-      if (c.target_block % columns || !c.registers(shares)) continue;
+      if (c.target_block % columns || !c.pairs_up() || !c.registers(shares)) continue;
       // A writer sums moments for one set of columns, and they meet in the stages' memory.
       if (c.moment_bytes() &&
           (c.writers % (c.target_block / columns) || c.moment_bytes() > c.stages * c.stage_bytes()))

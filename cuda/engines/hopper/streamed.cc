@@ -40,8 +40,7 @@ class StreamedEngine : public Engine {
                     b[kWorkspace]);
     HopperTensors tensors{tensor_map(tile.view(true), p, b[tile.from_y ? kY : kX], false)};
     tensors.weights = b[kWorkspace];
-    tensors.target = b[p.result()];
-    tensors.kept = b[kSaved];
+    tensors.write_to(p, p.result(), b);
     tensors.operands = addresses_from(kOperand, b);
     tensors.sums = b[kWorkspace] + config_.arranged_bytes();
     kernel_.launch(stream, blocks_, tile.threads(), tensors);
@@ -141,6 +140,6 @@ KernelSource StreamedConfig::source() const {
       .list("PHASE_VISITS", starts);
 }
 
-const Family kStreamedFamily = {"streamed", candidates, nullptr, true};
+const Family kStreamedFamily = {"streamed", candidates, nullptr, true, true};
 
 }  // namespace jcc

@@ -122,6 +122,7 @@ std::optional<StreamedConfig> streamed_config(const Problem& p, HopperLimits lim
   std::optional<StreamedConfig> best;
   for (auto [writers, columns] : kWritersAndColumns) {
     c.tile.writers = writers, c.tile.write_columns = c.tile.target_block = columns;
+    if (!c.tile.pairs_up()) continue;
     for (const auto& shape : shapes_of(writers)) {
       bool mixes_samples =
           joined ? joined->batch < p.batch && sample_pixels % shape[2] : p.rank < 3 && shape[0] > 1;

@@ -1,6 +1,7 @@
 // What the engines of hopper.cu and streamed.cu give their kernels.
 #pragma once
 
+#include "engines/engine.h"
 #include "engines/hopper/config.h"
 #include "steps/source.h"
 
@@ -11,6 +12,11 @@ struct HopperTensors {
   CUtensorMap source, partner, saved, dz;
   CUdeviceptr weights, target, kept, sums;
   Addresses operands;
+
+  void write_to(const Problem& p, Role result, const Buffers& b) {
+    target = b[p.has(kGated) ? kGated : result];
+    kept = b[p.has(kGated) ? result : kSaved];
+  }
 };
 
 // The copies round float32 to TF32, unless it is wanted `exact`.
