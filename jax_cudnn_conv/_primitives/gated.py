@@ -8,13 +8,15 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
 from .._lowering import gpu_extras
-from .._lowering.lax_steps import gated, operands_in
+from .._lowering.lax_steps import gated, operands_in, values
+from .._model.dtypes import widen
 from .._model.problem import Problem
 from .._model.steps import Gate
 from . import batching, common
@@ -36,11 +38,24 @@ def _gated_layer_jvp(problem: Problem, gate: Gate, primals: Any, given: Any) -> 
     inputs = in_a_rule(problem, *primals)
     product, z = saveable(_bind(problem, gate, inputs, keeps=True))
     of_z, *of_input = tangents_of(problem, moving(problem, *given), inputs)
-    from_z_alone = jax.checkpoint(partial(gated, gate), prevent_cse=False)
-    _, of_product = jax.jvp(from_z_alone, (z,), (of_z,))
+    of_product = jax.checkpoint(partial(_tangent, gate), prevent_cse=False)(z, of_z)
     passed_on = [inputs["a"]] * bool(problem.junction)
     zeros = [SymbolicZero(jax.typeof(a).to_tangent_aval()) for a in passed_on]
     return [product, *passed_on], [of_product, *(of_input or zeros)]
+
+
+def _tangent(gate: Gate, z: Array, of_z: Array) -> Array:
+    """Without the barrier, XLA writes out an activation that the two halves of dz both need."""
+
+    def factor(i: int, half: Array) -> Array:
+        return values(gate[i], half)[-1]
+
+    dots, terms = jnp.split(widen(of_z), 2, -1), []
+    for i, own in enumerate((z, lax.optimization_barrier(z))):
+        halves = jnp.split(widen(own), 2, -1)
+        _, moved = jax.jvp(partial(factor, i), (halves[i],), (dots[i],))
+        terms.append(moved * factor(1 - i, halves[1 - i]))
+    return (terms[0] + terms[1]).astype(z.dtype)
 
 
 def _bind(problem: Problem, gate: Gate, named: Named, *, keeps: bool) -> list[Array]:
