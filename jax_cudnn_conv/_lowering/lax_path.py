@@ -61,9 +61,8 @@ def _as_groups(problem: Problem, a: Array, b: Array) -> Array:
     """XLA would give cuDNN a mapped wgrad as a much slower fprop. On a CPU, this form lets a NaN
     reach the other copies."""
     g = problem.geometry
-    sizes = {name: g.copies * getattr(g, name) for name in ("channels", "features", "groups")}
     operands = (lax.collapse(jnp.moveaxis(array, 0, -2), -2) for array in (a, b))
-    result = _linear(problem.but(geometry=g.but(copies=1, **sizes)), *operands)
+    result = _linear(problem.but(geometry=g.copies_as_groups()), *operands)
     return jnp.moveaxis(result.reshape(*result.shape[:-1], g.copies, -1), -2, 0)
 
 

@@ -41,16 +41,8 @@ class Slicing:
     def geometry(self) -> Geometry:
         """Of one slice."""
         g = self.problem.geometry
-        stacked = g.copies // self.of_copies
-        if not self.stacks:
-            return g.but(copies=stacked, batch=g.batch // self.of_batch)
-        return g.but(
-            copies=1,
-            batch=g.batch // self.of_batch,
-            channels=stacked * g.channels,
-            features=stacked * g.features,
-            groups=stacked * g.groups,
-        )
+        own = g.but(copies=g.copies // self.of_copies, batch=g.batch // self.of_batch)
+        return own.copies_as_groups() if self.stacks else own
 
     @property
     def fits(self) -> bool:

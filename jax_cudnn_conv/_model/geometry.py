@@ -113,6 +113,10 @@ class Geometry:
         sizes = {"channels": self.group_channels, "features": self.group_features}
         return self.but(copies=self.copies * self.groups, groups=1, **sizes)
 
+    def copies_as_groups(self) -> Self:
+        sizes = {"channels": self.copies * self.channels, "features": self.copies * self.features}
+        return self.but(copies=1, groups=self.copies * self.groups, **sizes)
+
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
 
