@@ -22,7 +22,7 @@ def test_a_missing_native_module_is_an_error_only_on_a_gpu():
         import sys
         sys.modules["jax_cudnn_conv._native"] = None
         import jax.numpy as jnp, jax_cudnn_conv as jcc
-        x, w = jnp.ones((1, 1, 2)), jnp.ones((1, 2, 1))
+        x, w = jnp.ones((1, 1, 2)), jnp.ones((3, 2, 1))
         print(jcc.conv(x, w, implementation="xla").item())
         try:
             print(jcc.conv(x, w).item())
