@@ -3,7 +3,7 @@
 An equation joins the layer only when nothing else reads the value that it replaces.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -46,6 +46,18 @@ def take_epilogue(flow: Dataflow, layer: Layer) -> None:
         if is_view(eqn := flow.eqns[link.positions[-1]]):
             layer.views.append(eqn)
     layer.after = [*layer.after, *(link.step for link in links if link.step)]
+
+
+def views_after(flow: Dataflow, layer: Layer) -> Iterator[tuple[Var, View, list[int]]]:
+    """The layer's result, and then each view of it that nothing else branches from, with the
+    positions that lead there."""
+    value, view, positions = layer.result, layer.final_view, list[int]()
+    while view:
+        yield value, view, positions
+        position = flow.only_reader(value)
+        if position is None or len(positions) == REACH or not is_view(eqn := flow.eqns[position]):
+            return
+        value, view, positions = eqn.outvars[0], views.forward(view, eqn), [*positions, position]
 
 
 def _take_until_crop(flow: Dataflow, layer: Layer, links: Sequence[_Link], view: View) -> bool:

@@ -15,9 +15,9 @@ from .._model.kinds import ACTIVATIONS
 from .._model.steps import Step, Steps
 from . import views
 from .activations import activation_after
-from .dataflow import REACH, Dataflow
-from .epilogue import is_small
-from .equations import Changes, defer, dtype_of, is_on_explicit_mesh, is_view, shape_of, var_like
+from .dataflow import Dataflow
+from .epilogue import is_small, views_after
+from .equations import Changes, defer, dtype_of, is_on_explicit_mesh, shape_of, var_like
 from .layer import FoundStep, Layer
 from .notes import in_name_of
 from .sources import Source, source_of
@@ -31,17 +31,12 @@ class _Factor(NamedTuple):
 
 def take_gate(flow: Dataflow, layer: Layer) -> None:
     """After the epilogue."""
-    if not (_may_gate(flow, layer) and _only_add(layer.after)):
+    if not (_may_gate(flow, layer) and layer.only_adds and layer.final_view):
         return
-    value, view, positions = layer.result, layer.final_view, list[int]()
-    while view and (at := flow.only_reader(value)) is not None and is_view(flow.eqns[at]):
-        if len(positions) == REACH:
-            return
-        positions.append(at)
-        value, view = flow.eqns[at].outvars[0], views.forward(view, flow.eqns[at])
+    *_, (value, view, positions) = views_after(flow, layer)
     features = _features(layer)
     channels = views.whole(layer.shape)[features]
-    if not (view and channels and channels in view and layer.shape[features] % 2 == 0):
+    if not (channels and channels in view and layer.shape[features] % 2 == 0):
         return
     axis = view.index(channels)
     factors = [_factor(flow, half) for half in _halves(flow, value, axis)]
@@ -88,10 +83,6 @@ def _may_gate(flow: Dataflow, layer: Layer) -> bool:
         and not (layer.shuffle or layer.gate or flow.is_tangent(layer.result))
         and not is_on_explicit_mesh(flow.eqns[layer.anchor], [*layer.inputs, layer.result])
     )
-
-
-def _only_add(steps: Sequence[FoundStep]) -> bool:
-    return all(step.kind == "add" for step in steps)
 
 
 def _features(layer: Layer) -> int:
@@ -147,11 +138,11 @@ def _as_factor(flow: Dataflow, layer: Layer) -> _Factor | None:
     adds = _adds(layer)
     if not (_may_gate(flow, layer) and all(is_small(layer, step.operand) for step in adds)):
         return None
-    if len(adds) == len(layer.after):
+    if layer.only_adds:
         factor = _factor(flow, layer.result)
         return factor if factor and factor.steps else None
     *before, last = layer.after
-    if not (_only_add(before) and last.kind in ACTIVATIONS and last.operand is None):
+    if not (len(before) == len(adds) and last.kind in ACTIVATIONS and last.operand is None):
         return None
     return _multiplied(flow, layer.result, (Step(*last[:2]),), ())
 

@@ -136,6 +136,10 @@ class Layer:
         return [self.result, *self.sums, *[self.lhs.atom] * bool(self.junction)]
 
     @property
+    def only_adds(self) -> bool:
+        return all(step.kind == "add" for step in self.after)
+
+    @property
     def weights(self) -> Any:
         """`rhs`, after its views."""
         return self.rhs_views[-1].outvars[0] if self.rhs_views else self.rhs

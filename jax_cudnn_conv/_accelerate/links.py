@@ -55,7 +55,7 @@ class Links:
         layer = self._makers.get(value)
         if not layer or layer.before or dtype_of(value) != layer.dtype or _frame_of(layer) != frame:
             return None
-        return layer if all(step.kind == "add" for step in layer.after) else None
+        return layer if layer.only_adds else None
 
     def release(self, layer: Layer) -> None:
         """From all its links, since it is about to become another layer."""

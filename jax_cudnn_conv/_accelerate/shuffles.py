@@ -4,8 +4,9 @@ from itertools import accumulate, chain
 from operator import mul
 
 from . import views
-from .dataflow import REACH, Dataflow
-from .equations import is_on_explicit_mesh, is_view
+from .dataflow import Dataflow
+from .epilogue import views_after
+from .equations import is_on_explicit_mesh
 from .layer import Layer, Shuffle
 from .views import Part, View
 
@@ -15,16 +16,12 @@ def take_shuffle(flow: Dataflow, layer: Layer) -> None:
     groups = layer.params["feature_group_count"] * layer.params["batch_group_count"]
     if layer.upsampling or layer.gate or groups > 1:
         return
-    value, view, positions = layer.result, layer.final_view, list[int]()
-    while view and not (shuffle := _shuffle_in(layer, view)):
-        position = flow.only_reader(value)
-        if position is None or len(positions) == REACH or not is_view(flow.eqns[position]):
+    for value, view, positions in views_after(flow, layer):
+        if shuffle := _shuffle_in(layer, view):
+            if not is_on_explicit_mesh(flow.eqns[layer.anchor], [*layer.inputs, value]):
+                layer.shuffle, layer.result, layer.views = shuffle, value, []
+                layer.positions += positions
             return
-        positions.append(position)
-        value, view = flow.eqns[position].outvars[0], views.forward(view, flow.eqns[position])
-    if view and not is_on_explicit_mesh(flow.eqns[layer.anchor], [*layer.inputs, value]):
-        layer.shuffle, layer.result, layer.views = shuffle, value, []
-        layer.positions += positions
 
 
 def _shuffle_in(layer: Layer, view: View) -> Shuffle | None:

@@ -5,16 +5,15 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import lax
 from jax.nn import gelu, relu, sigmoid, silu
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import AxisType
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._primitives.gated import gated_p
 
-from ..support import calls, meshes
+from ..support import calls
 from ..support.cards import as_if_on, equations
 from ..support.cases import as_if_large, assert_trees_close, normal
 from ..support.norms import (
@@ -26,6 +25,13 @@ from ..support.norms import (
     with_gradients,
 )
 from ..support.platforms import cuda_text, problems_in
+from ..support.rearranging import (
+    TRANSFORMATIONS,
+    assert_same_when_transformed,
+    doubling_inputs,
+    sharded_step,
+    step,
+)
 
 pytestmark = pytest.mark.usefixtures("gpu_lowering")
 
@@ -150,9 +156,7 @@ def of_parts(x, w, b):
     return block(jnp.concatenate([x, -x], -1), jnp.concatenate([w, w[::-1]], 2), b)
 
 
-def wide_inputs(channels):
-    x, w = normal(0, 2, 6, 8, channels, dtype="bfloat16"), normal(1, 3, 3, channels, 2 * channels)
-    return x, w / np.float32(3 * channels**0.5), normal(2, 2 * channels)
+wide_inputs = partial(doubling_inputs, (6, 8))
 
 
 def gated_calls(fn, channels):
@@ -190,25 +194,9 @@ def scanned(f, x, w, b):
     return lax.scan(lambda x, w: (f(x, w, b), None), x, jnp.stack([w, -w]))[0]
 
 
-@pytest.mark.parametrize(
-    "transformed",
-    [
-        lambda f, x, w, b: jax.vmap(f, (0, None, 0))(jnp.stack([x, -x]), w, jnp.stack([b, -b])),
-        lambda f, x, w, b: jax.vmap(f, (None, 0, None))(x, jnp.stack([w, -w]), b),
-        lambda f, x, w, b: jax.jvp(f, (x, w, b), (-x, w * w, b[::-1])),
-        lambda f, x, w, b: jax.grad(lambda b: (f(x, w, b) ** 2).sum())(b),
-        lambda f, x, w, b: jax.checkpoint(f)(x, w, b),
-        scanned,
-    ],
-)
+@pytest.mark.parametrize("transformed", [*TRANSFORMATIONS, scanned])
 def test_transformations(transformed):
-    x, w, b = wide_inputs(32)
-    fns = (
-        compiled(with_gradients(partial(transformed, f))) for f in (jcc.accelerate(block), block)
-    )
-    # In TF32, since only tensor cores take a gate.
-    with as_if_large(), jax.default_matmul_precision("default"):
-        assert_trees_close(*(fn(np.float32(x), w, b) for fn in fns), "tf32")
+    assert_same_when_transformed(transformed, block, *wide_inputs(32))
 
 
 def written(x, w, b):
@@ -220,13 +208,8 @@ def written(x, w, b):
     ("kind", "fn"), [(AxisType.Auto, jcc.accelerate(block)), (AxisType.Explicit, written)]
 )
 def test_sharded(cpu_custom_calls, kind, fn, axis):
-    def step(fn, *args):
-        return jax.value_and_grad(lambda *args: (fn(*args) ** 2).sum(), (0, 1, 2))(*args)
-
-    _, w, b = wide_inputs(16)
-    args, mesh = (normal(0, 4, 8, 8, 16), w, b), meshes.mesh_of(kind)
-    specs = PartitionSpec(*[None] * axis, "data"), PartitionSpec(), PartitionSpec()
-    with jax.set_mesh(mesh), as_if_large(), jax.default_matmul_precision("default"):
-        found = meshes.run(partial(step, fn), meshes.place(mesh, args, specs))
+    args = normal(0, 4, 8, 8, 16), *wide_inputs(16)[1:]
+    with as_if_large(), jax.default_matmul_precision("default"):
+        found = sharded_step(fn, args, kind, axis)
     assert_trees_close(found.results, step(block, *args), "tf32")
     assert "all-gather" not in found.kinds

@@ -9,23 +9,28 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.nn import relu, silu
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import AxisType
 
 import jax_cudnn_conv as jcc
 
-from ..support import calls, meshes
+from ..support import calls
 from ..support.cards import as_if_on
 from ..support.cases import as_if_large, assert_trees_close, normal
 from ..support.norms import (
     assert_as_accurate_as_lax,
     assert_same,
-    compiled,
     conv,
     normalised,
     problems_of,
-    with_gradients,
 )
 from ..support.platforms import cuda_text, problems_in
+from ..support.rearranging import (
+    TRANSFORMATIONS,
+    assert_same_when_transformed,
+    doubling_inputs,
+    sharded_step,
+    step,
+)
 
 pytestmark = pytest.mark.usefixtures("gpu_lowering")
 
@@ -116,9 +121,7 @@ def block(x, w, b):
     return silu(depth_to_space(conv(x, w) + b.astype(x.dtype)))
 
 
-def wide_inputs(channels):
-    x, w = normal(0, 2, 5, 9, channels, dtype="bfloat16"), normal(1, 3, 3, channels, 2 * channels)
-    return x, w / np.float32(3 * channels**0.5), normal(2, 2 * channels)
+wide_inputs = partial(doubling_inputs, (5, 9))
 
 
 def wide_call(channels):
@@ -143,24 +146,9 @@ def test_cudnn_gets_the_layer_as_it_was_written():
     assert (problem["strides"], problem["window"], sizes) == ([1, 1], [3, 3], [96, 192])
 
 
-@pytest.mark.parametrize(
-    "transformed",
-    [
-        lambda f, x, w, b: jax.vmap(f, (0, None, 0))(jnp.stack([x, -x]), w, jnp.stack([b, -b])),
-        lambda f, x, w, b: jax.vmap(f, (None, 0, None))(x, jnp.stack([w, -w]), b),
-        lambda f, x, w, b: jax.jvp(f, (x, w, b), (-x, w * w, b[::-1])),
-        lambda f, x, w, b: jax.grad(lambda b: (f(x, w, b) ** 2).sum())(b),
-        lambda f, x, w, b: jax.checkpoint(f)(x, w, b),
-    ],
-)
+@pytest.mark.parametrize("transformed", TRANSFORMATIONS)
 def test_transformations(transformed):
-    x, w, b = wide_inputs(32)
-    fns = (
-        compiled(with_gradients(partial(transformed, f))) for f in (jcc.accelerate(block), block)
-    )
-    # In TF32, since only tensor cores write the rows.
-    with as_if_large(), jax.default_matmul_precision("default"):
-        assert_trees_close(*(fn(np.float32(x), w, b) for fn in fns), "tf32")
+    assert_same_when_transformed(transformed, block, *wide_inputs(32))
 
 
 def written(x, w, b):
@@ -172,12 +160,7 @@ def written(x, w, b):
     ("kind", "fn"), [(AxisType.Auto, jcc.accelerate(block)), (AxisType.Explicit, written)]
 )
 def test_sharded(cpu_custom_calls, kind, fn, axis):
-    def step(fn, *args):
-        return jax.value_and_grad(lambda *args: (fn(*args) ** 2).sum(), (0, 1, 2))(*args)
-
-    args, mesh = (normal(0, 4, 8, 8, 4), W, B), meshes.mesh_of(kind)
-    specs = PartitionSpec(*[None] * axis, "data"), PartitionSpec(), PartitionSpec()
-    with jax.set_mesh(mesh):
-        found = meshes.run(partial(step, fn), meshes.place(mesh, args, specs))
+    args = normal(0, 4, 8, 8, 4), W, B
+    found = sharded_step(fn, args, kind, axis)
     assert_trees_close(found.results, step(block, *args))
     assert "all-gather" not in found.kinds
