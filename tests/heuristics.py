@@ -128,6 +128,8 @@ def test_a_layer_that_the_heuristic_overlooks_still_gets_tensor_cores():
         (Geometry(128, 512, 1024, (Axis(200, 200, 1),), 8), "bfloat16", "x"),
         (Geometry(44, 768, 768, (Axis(49, 50, 128, pad_low=64),), 16), "float16", "y"),
         (Geometry(1, 768, 768, (Axis(16000, 16000, 15, pad_low=7),), 4), "bfloat16", "x"),
+        (Geometry(1, 384, 384, (Axis(16, 8, 3, 2),) * 3, 2), "bfloat16", "x"),
+        (Geometry(1, 768, 768, (Axis(16, 8, 3, 2),) * 3, 4), "float32", "x"),
     ]
     calls = [call for one in overlooked for call in calls_on(90, bare_problem(*one))]
     assert len(calls) == len(overlooked)

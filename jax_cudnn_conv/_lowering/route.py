@@ -178,11 +178,21 @@ def runs_each_copy(problem: Problem) -> bool:
     g = problem.geometry
     if g.copies == 1 or problem.channelwise or _apart(problem):
         return False
+    if _has_no_grouped_engine(problem):
+        return True
     moved = (g.size("x") + g.size("y")) * problem.dtype.itemsize
     products = g.size("y") * g.taps * g.group_channels
     fast = problem.dtype.itemsize == 2 and {g.group_channels, g.group_features} <= _FAST_WIDTHS
     enough = _LONE_COPY_PRODUCTS * (_FAST_GROUPS_FACTOR if fast else 1)
     return max(moved / _LONE_COPY_BYTES, products / enough) >= g.copies
+
+
+def _has_no_grouped_engine(problem: Problem) -> bool:
+    """cuDNN has no tensor cores for the strided 3D dgrad of wide groups."""
+    g = problem.geometry
+    strided = problem.op == "dgrad" and g.rank == 3 and any(axis.stride > 1 for axis in g.axes)
+    wide = max(g.group_channels, g.group_features) > _MAX_GROUP_WIDTH
+    return strided and wide and problem.tensor_cores
 
 
 def splits_groups(problem: Problem) -> bool:
@@ -192,6 +202,8 @@ def splits_groups(problem: Problem) -> bool:
         return False
     apart = problem.but(geometry=g.groups_as_copies())
     if problem.wide and g.group_channels >= _SLAB and _apart(apart):
+        return True
+    if _has_no_grouped_engine(problem):
         return True
     thin = g.group_channels < _THIN_GROUP and g.group_features >= _SLAB
     slow = thin and (

@@ -19,6 +19,16 @@ CUDNN = {"implementation": "cudnn"}  # For layers that would be left in their sh
 
 # A layer, the pass that is rewritten, and what the engines are then given.
 REWRITTEN = {
+    "long_row": (
+        Case((2, 70, 32), (65,), 32, dtype="bfloat16"),
+        "fprop",
+        {"window": [17], "channels": 128, "features": 128},
+    ),
+    "strided_volume_groups": (
+        Case((1, 3, 4, 4, 272), (2, 3, 3), 272, 2, groups=2, dtype="bfloat16"),
+        "dgrad",
+        {"groups": 1, "channels": 136},
+    ),
     "fold": (
         Case((2, 6, 16, 8), (3, 3), 8, **FAST, **CUDNN),
         "fprop",

@@ -17,13 +17,14 @@ struct Quota {
 
 // For a layer that cuDNN is unlikely to win, or where engines differ little.
 constexpr int kFewPlans = 8;
+constexpr int kMaxOrdinaryRow = 32;
 
 // Hopper's precompiled plans were the best for 99% of such layers in ten networks.
 bool is_ordinary(const Device& device, const Problem& p) {
-  auto dilated = [](const Axis& axis) { return axis.dilation > 1; };
+  auto far = [](const Axis& axis) { return axis.dilation > 1 || axis.window > kMaxOrdinaryRow; };
   return device.architecture == 90 && p.on_tensor_cores() && !p.wide(p.result()) && p.groups == 1 &&
          p.rank < 3 && p.channels % 8 == 0 && p.features % 8 == 0 &&
-         std::none_of(p.axes.begin(), p.axes.end(), dilated);
+         std::none_of(p.axes.begin(), p.axes.end(), far);
 }
 
 // Compiling cuDNN's plans can be most of a model's first step, so unlikely winners get few tries.

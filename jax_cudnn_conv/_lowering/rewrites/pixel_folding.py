@@ -5,8 +5,8 @@ adds far fewer products than folding both.
 """
 
 from ..._model.problem import Problem
-from ..route import route
-from .blocking import blocked
+from ..route import MAX_ORDINARY_TAPS, route
+from .blocking import blocked, blocked_axis
 from .restatement import Restatement
 
 MAX_STRIDE = 8  # The largest that Hopper's tensor copies take.
@@ -14,6 +14,7 @@ _TILE = 64
 _SLAB = 32
 _MAX_FOLD = 16
 _GROUP_WIDTH = 16
+_MAX_BAND_BYTES = 2**24
 # From this width, padding the channels costs less than the products that a fold adds.
 _PADDED_FROM = 32
 
@@ -27,6 +28,8 @@ def fold_pixels(problem: Problem) -> Restatement | None:
         return None
     if route(problem).hopper:
         return _fill_slab(problem)
+    if shorter := _shorten_row(problem):
+        return shorter
     fold = 1
     while fold < _MAX_FOLD and 4 * fold <= last.y and _wants_more(problem, fold):
         fold *= 2
@@ -38,6 +41,23 @@ def fold_pixels(problem: Problem) -> Restatement | None:
     if any(width > 16 and width % problem.vector == 0 for width in copied):
         return None
     return blocked(g, [1] * (g.rank - 1) + [block], fold)
+
+
+def _shorten_row(problem: Problem) -> Restatement | None:
+    """cuDNN's Hopper engines take no long rows, and beside one a band's zeros are few. A folded
+    wgrad would need a float32 dw, for which the engines are slower."""
+    g = problem.geometry
+    last = g.axes[-1]
+    long = last.window > MAX_ORDINARY_TAPS and last.stride == 1 and g.copies == 1
+    wide = min(g.channels, g.features) >= _SLAB
+    if not (long and wide and problem.architecture.tma_and_wgmma) or problem.op == "wgrad":
+        return None
+    for fold in (2, 4, 8, _MAX_FOLD):
+        if g.size("w") * fold * problem.dtype.itemsize > _MAX_BAND_BYTES or 4 * fold > last.y:
+            break
+        if blocked_axis(last, fold, fold).window <= MAX_ORDINARY_TAPS:
+            return blocked(g, [1] * (g.rank - 1) + [fold], fold)
+    return None
 
 
 def _makes_good_groups(problem: Problem) -> bool:
