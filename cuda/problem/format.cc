@@ -27,7 +27,6 @@ const Fields<Problem, int64_t> kNumbers = {
     {"alignment", &Problem::alignment}, {"workspace", &Problem::workspace},
     {"copies", &Problem::copies}};
 const Fields<Problem, bool> kFlags = {{"transposed", &Problem::transposed},
-                                      {"rectifies", &Problem::rectifies},
                                       {"by_line", &Problem::by_line},
                                       {"centres", &Problem::centres},
                                       {"clamps", &Problem::clamps},
@@ -36,8 +35,10 @@ const Fields<Problem, bool> kFlags = {{"transposed", &Problem::transposed},
                                       {"tf32", &Problem::tf32},
                                       {"autotune", &Problem::autotune},
                                       {"deterministic", &Problem::deterministic}};
-const Fields<Problem, std::vector<Step>> kStepLists = {
-    {"prologue", &Problem::prologue}, {"epilogue", &Problem::epilogue}, {"gate", &Problem::gate}};
+const Fields<Problem, std::vector<Step>> kStepLists = {{"prologue", &Problem::prologue},
+                                                       {"epilogue", &Problem::epilogue},
+                                                       {"gate", &Problem::gate},
+                                                       {"made_by", &Problem::made_by}};
 const Fields<Problem, std::vector<Port>> kPortLists = {{"inputs", &Problem::input_ports},
                                                        {"outputs", &Problem::output_ports}};
 const Fields<Axis, int64_t> kAxisFields = {
@@ -81,7 +82,8 @@ Role role_named(const std::string& value) {
 
 Step read_step(Reader fields) {
   Step step{fields.text("kind"), fields.take("constant", 0.0),
-            by_name<Extent>(kExtentNames, fields.text("extent")), fields.take("pulls_back", false)};
+            by_name<Extent>(kExtentNames, fields.text("extent")), fields.take("pulls_back", false),
+            fields.take("at_output", false)};
   fields.finish();
   return step;
 }
@@ -91,6 +93,7 @@ json written(const Step& step) {
   if (step.constant != 0) fields["constant"] = step.constant;
   if (step.extent != Extent::kNone) fields["extent"] = kExtentNames[int(step.extent)];
   if (step.pulls_back) fields["pulls_back"] = true;
+  if (step.at_output) fields["at_output"] = true;
   return fields;
 }
 

@@ -96,9 +96,8 @@ int64_t Problem::operand_rows() const {
 Problem Problem::linear(Op part) const {
   Problem bare = *this;
   bare.op = part;
-  bare.prologue = bare.epilogue = bare.gate = {};
-  bare.prologue_of = kX, bare.saved_at = -1,
-  bare.transposed = bare.rectifies = bare.by_line = false;
+  bare.prologue = bare.epilogue = bare.gate = bare.made_by = {};
+  bare.prologue_of = kX, bare.saved_at = -1, bare.transposed = bare.by_line = false;
   bare.moments = Extent::kNone;
   bare.input_ports = {{part == Op::kDgrad ? kY : kX, dtype}, {part == Op::kWgrad ? kY : kW, dtype}};
   Dtype made = part == op ? type(result()) : part == Op::kWgrad ? type(kDw) : dtype;
@@ -108,13 +107,13 @@ Problem Problem::linear(Op part) const {
 
 Problem Problem::input_gradient() const {
   Problem part = linear(transposed ? Op::kFprop : Op::kDgrad);
-  auto add = [&](const std::string& kind, double constant) {
+  auto add = [&](const std::string& kind, double constant, bool at_output) {
     part.input_ports.push_back({operand_of(part.epilogue.size()), dtype});
-    part.epilogue.push_back({kind, constant, Extent::kFull, kind != "add"});
+    part.epilogue.push_back({kind, constant, Extent::kFull, kind != "add", at_output});
   };
-  for (const Step& step : prologue) add(step.kind, step.constant);
-  if (has(kCarried)) add("add", 0);
-  if (rectifies) add("relu", 0);
+  for (const Step& step : prologue) add(step.kind, step.constant, false);
+  if (has(kCarried)) add("add", 0, false);
+  for (const Step& step : made_by) add(step.kind, step.constant, true);
   return part;
 }
 

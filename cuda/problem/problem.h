@@ -51,7 +51,7 @@ struct Step {
   std::string kind;
   double constant = 0;
   Extent extent = Extent::kNone;
-  bool pulls_back = false;
+  bool pulls_back = false, at_output = false;
 
   bool adds() const { return kind == "add"; }
 };
@@ -79,11 +79,11 @@ struct Problem {
   // The call's buffers in order. The workspace follows the outputs.
   std::vector<Port> input_ports, output_ports;
   std::vector<Step> prologue, epilogue;
-  std::vector<Step> gate;  // None, or one for each half of the result's channels.
+  std::vector<Step> gate;     // None, or one for each half of the result's channels.
+  std::vector<Step> made_by;  // x is this step's result, and a backward's dx takes its derivative.
   Role prologue_of = kX;
   int saved_at = -1;        // Value 0 is the convolution's, and value i + 1 the result of step i.
   bool transposed = false;  // A backward call is that of a dgrad: kY and kX trade shapes.
-  bool rectifies = false;   // The sum with kCarried goes through relu's derivative at x.
   bool by_line = false;     // An operand by sample has a row for each line of pixels instead.
   Extent moments = Extent::kNone;
   // A norm divides each row by the root of its mean square plus epsilon.
@@ -134,6 +134,9 @@ struct Problem {
   Role input_operand(int step) const { return operand_of(epilogue.size() + step); }
   bool has_input_operands() const;
   bool sums_bias() const { return has(gradient_of(0)); }
+  int steps_to_dx() const {
+    return op == Op::kBackward ? prologue.size() + has(kCarried) + made_by.size() : 0;
+  }
   bool recomputes() const { return op == Op::kBackward && has_activation() && !has(kSaved); }
   // Of the full-size operands of the epilogue, for one position of one channel.
   int64_t full_operand_bytes() const;

@@ -50,7 +50,7 @@ void validate_sizes(const Problem& p) {
 }
 
 void validate_steps(const Problem& p) {
-  for (const auto* steps : {&p.prologue, &p.epilogue, &p.gate}) {
+  for (const auto* steps : {&p.prologue, &p.epilogue, &p.gate, &p.made_by}) {
     require(steps->size() <= kMaxSteps, "a list has too many steps");
     for (const Step& step : *steps) {
       // The name is pasted into kernel source, where an unknown one fails to compile.
@@ -63,6 +63,7 @@ void validate_steps(const Problem& p) {
               "only an fprop's prologue takes operands, by sample, up to the sixth of all steps");
       require(!step.pulls_back || (p.forward() && step.extent == Extent::kFull),
               "pulls_back is for fprop and dgrad, with a full operand");
+      require(!step.at_output || step.pulls_back, "at_output is for a step that pulls back");
     }
   }
   require(p.op != Op::kWgrad || p.epilogue.empty(), "wgrad takes no epilogue");
@@ -84,7 +85,8 @@ void validate_steps(const Problem& p) {
   require(!p.by_line || (p.forward() && p.moments == Extent::kNone && !p.has_input_operands() &&
                          !p.offers("stencil") && !p.offers("banded")),
           "by_line is for the epilogue of a dense fprop or dgrad without moments");
-  require(!p.rectifies || p.has(kCarried), "rectifies is for a call with a carried gradient");
+  require(p.made_by.empty() || (p.made_by.size() == 1 && p.has(kDx) && p.prologue.empty()),
+          "made_by is one step, of a backward with dx and no prologue");
   require(p.moments == Extent::kNone ||
               (p.moments != Extent::kFull && p.forward() && !p.has_activation() && p.saved_at < 0 &&
                p.dtype != Dtype::kFloat64 && p.type(kMoments) == Dtype::kFloat32),
@@ -143,7 +145,7 @@ void validate_buffers(const Problem& p) {
     require(p.output_ports[0].role == result, "the main result must come first");
   } else if (p.op == Op::kBackward) {
     operands.merge(saved);
-    if (!p.transposed) operands.insert(kCarried);
+    operands.insert(kCarried);
     validate_ports(p, p.input_ports, p.has(kDx) ? Roles{kY, kX, kW} : Roles{kY, kX}, operands);
     gradients.insert(kDx);
     validate_ports(p, p.output_ports, {kDw}, gradients);

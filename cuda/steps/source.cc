@@ -22,7 +22,7 @@ std::string list_type(const Problem& p, const std::vector<Step>& steps, int firs
     text << (i ? ", " : "") << "Step<" << step.kind << "_step, "
          << buffer_type(p, step, operand_of(first + i)) << ", "
          << buffer_type(p, step, gradient_of(first + i)) << ", " << step.pulls_back << ", "
-         << int32_t(bits >> 32) << ", " << int32_t(bits) << ">";
+         << step.at_output << ", " << int32_t(bits >> 32) << ", " << int32_t(bits) << ">";
   }
   return "List<" + text.str() + ">";
 }

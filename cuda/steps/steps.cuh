@@ -26,7 +26,8 @@ struct Position {
   int channel;
 };
 
-template <typename Kind_, typename Operand_, typename Gradient_, bool PULLS_BACK, int HIGH, int LOW>
+template <typename Kind_, typename Operand_, typename Gradient_, bool PULLS_BACK, bool AT_OUTPUT,
+          int HIGH, int LOW>
 struct Step {
   using Kind = Kind_;
   using Operand = Operand_;
@@ -35,7 +36,8 @@ struct Step {
   static Real constant() { return __hiloint2double(HIGH, LOW); }
   static Real apply(Real z, Real p) {
     if constexpr (!PULLS_BACK) return Kind::apply(z, p);
-    return Kind::gradient(z, Kind::READS_OUTPUT ? Kind::apply(p, constant()) : p, constant());
+    if constexpr (Kind::READS_OUTPUT && !AT_OUTPUT) p = Kind::apply(p, constant());
+    return Kind::gradient(z, p, constant());
   }
 };
 

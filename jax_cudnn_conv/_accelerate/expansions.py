@@ -20,7 +20,7 @@ from .._api.applied import Applied
 from .._api.call import Layout
 from .._api.projection import Projection, project
 from .._model.kinds import AFFINE
-from .._model.steps import MAX_STEPS
+from .._model.steps import MAX_STEPS, Step
 from . import views
 from .branches import Branches
 from .epilogue import take_epilogue
@@ -87,7 +87,7 @@ def fold_norm(tree: Branches, links: Links) -> Changes:
     flow.add_reader(max(layer.positions), layer.inputs)
     *earlier, last = (step.kind for step in layer.after)
     if set(earlier) == {"add"} and last == "relu":
-        layer.before_junction = links.takes_relu(layer.result)
+        layer.before_junction = links.takes_derivative(layer.result, Step("relu"))
     return changes
 
 
@@ -109,7 +109,7 @@ def _widens(layer: Layer) -> bool:
     return (
         pointwise
         and not shared
-        and layer.junction != "relu"
+        and not (layer.junction and layer.junction.made_by)
         and layer.dtype == jnp.bfloat16
         and all(_varies_only_along(step, out_spec[1]) for step in layer.after)
         and _MIN_WIDENING * channels <= features

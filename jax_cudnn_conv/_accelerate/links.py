@@ -5,22 +5,28 @@ from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import conv_general_dilated_p
 
+from .. import _runtime
 from .._api.general import is_weight_gradient
 from .._lowering.concatenated import parts_pay
+from .._model import problem
 from .._model.dtypes import GPU_DTYPES, sum_dtype
 from .._model.geometry import Shape
-from .._model.steps import Extent
+from .._model.problem import Junction
+from .._model.steps import Extent, Step
 from . import views
 from .dataflow import REACH, Dataflow
 from .equations import dtype_of, is_on_explicit_mesh, is_view, shape_of, var_like
 from .frames import Frame
-from .layer import Layer, Making
+from .layer import Layer, Making, operands_of
 from .prologue import before_views
 from .sources import Source
 from .views import View
+
+_MAX_RESIDENT_BYTES = 72 * 1024  # Weights that stay in hopper.cu's shared memory in any shape.
 
 
 class Reader(NamedTuple):
@@ -45,7 +51,7 @@ class Links:
                 self._readers.setdefault(own.atom, []).append(Reader(layer, own, through))
             for source in _with_earlier_views(flow, layer, own) if _can_join(layer) else ():
                 if _is_read_later(flow, source.atom, layer, by_position):
-                    layer.lhs, layer.junction = source, "add"
+                    layer.lhs, layer.junction = source, Junction()
                     self._first_junctions.setdefault(source.atom, (layer, through))
                     flow.add_reader(max(layer.positions), [source.atom])
                     break
@@ -98,16 +104,54 @@ class Links:
             layer.making = making
             self._flow.add_reader(max(layer.positions), making.inputs)
 
-    def takes_relu(self, result: Var) -> bool:
-        """Whether a junction will take the derivative of the relu that makes this value. All its
+    def takes_derivative(self, result: Var, activation: Step) -> bool:
+        """Whether a junction will take that of the activation that makes this value. All its
         gradients must pass through that layer."""
         if result not in self._first_junctions:
             return False
         layer, own = self._first_junctions[result]
-        if layer.before or min(self._flow.readers[result] - own) < max(layer.positions):
+        others = self._flow.readers[result] - own
+        if layer.before or any(position < max(layer.positions) for position in others):
             return False
-        layer.junction = "relu"
+        layer.junction = Junction(made_by=(activation,))
         return True
+
+    def hand_on_derivatives(self) -> None:
+        """Of the activations after residuals. Such a residual's gradient must be written, and the
+        next layer's call can write it. The other links must be settled."""
+        for result, maker in self._makers.items():
+            if activation := _activation_after_residual(maker):
+                self._make_sole_reader_a_junction(result)
+                maker.before_junction |= self.takes_derivative(result, activation)
+
+    def _make_sole_reader_a_junction(self, result: Var) -> None:
+        for layer, source, positions in self._readers.get(result, ()):
+            free = not (layer.junction or layer.before or layer.making or layer.parts)
+            alone = self._flow.readers[result] <= positions
+            alone &= all(result is not other for other in layer.inputs[1:])
+            if free and alone and _can_join(layer) and self._makers.get(layer.result) is layer:
+                layer.lhs, layer.junction = source, Junction()
+                self._first_junctions[result] = layer, positions
+
+
+def _activation_after_residual(layer: Layer) -> Step | None:
+    """In a layer whose one-pass backward is then likely to sum the bias's gradient for free."""
+    if layer.junction or layer.making or layer.before_junction or len(layer.after) < 2:
+        return None
+    *adds, last = layer.after
+    activation = Step(last.kind, last.constant)
+    features = layer.shape[layer.params["dimension_numbers"].out_spec[1]]
+    fits = (
+        all(step.kind == "add" for step in adds)
+        and last.operand is None
+        and activation.reads == "output"
+        and dtype_of(layer.result) == layer.dtype
+        and prod(layer.shape) in (prod(shape_of(atom)) for atom in operands_of(adds))
+        and prod(layer.shape) // features >= problem.LARGE_PIXELS
+        and prod(shape_of(layer.rhs)) * layer.dtype.itemsize <= _MAX_RESIDENT_BYTES
+        and _runtime.architecture(jax.local_devices()[0]).tma_and_wgmma
+    )
+    return activation if fits else None
 
 
 def _can_link(flow: Dataflow, layer: Layer) -> bool:
@@ -151,8 +195,8 @@ def _would_part(reader: Reader, axis: int, sizes: Shape) -> bool:
 
 
 def _can_join(layer: Layer) -> bool:
-    reshaped = layer.upsampling or max(layer.params["lhs_dilation"]) > 1
-    plain = not reshaped and layer.params["batch_group_count"] == 1
+    both_ways = max(layer.params["lhs_dilation"]) > 1 < max(layer.params["window_strides"])
+    plain = not (layer.upsampling or both_ways) and layer.params["batch_group_count"] == 1
     return plain and dtype_of(layer.lhs.atom) == dtype_of(layer.result) == layer.dtype
 
 

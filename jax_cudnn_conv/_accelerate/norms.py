@@ -142,6 +142,6 @@ def _after_residual(flow: Dataflow, value: Var, links: Links) -> Changes:
             return {}
         positions, result = [position, *found.positions], found.result
     flow.claimed.update(positions)
-    at_junction = steps == (Step("relu"),) and links.takes_relu(result)
+    at_junction = steps == (Step("relu"),) and links.takes_derivative(result, *steps)
     new = defer(eqn, partial(add_residual, steps, at_junction, result.aval), outvars=[result])
     return {at: [] for at in positions} | {positions[-1]: [new]}

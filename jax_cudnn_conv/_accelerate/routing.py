@@ -92,6 +92,7 @@ def substitute(
     links = Links(flow, linked)
     changes |= replace_channel_norms(flow, frames)
     changes |= replace_norms(flow, frames, links) | replace_pools(flow, frames)
+    links.hand_on_derivatives()
     changes |= cut_running_sums(flow, linked, changes)
     for layer in layers:
         run = noted(partial(_run_layer, layer, implementation), flow, layer)

@@ -32,7 +32,7 @@ class Fusion(NamedTuple):
     dtype: jnp.dtype | None = None  # Of the result, if not the data's.
     moments: Extent | None = None  # The steps then only add, and the result has the data's dtype.
     junction: Junction | None = None
-    # The steps are adds and then a relu, whose derivative the next layer's junction takes.
+    # The steps are adds and then an activation, whose derivative the next layer's junction takes.
     before_junction: bool = False
     # The input is these steps of this array. Here all axes are channel-last.
     made_from: tuple[Array, Sequence[Applied]] | None = None

@@ -55,7 +55,7 @@ def _row(p: dict[str, Any], engine: str, workspace: int, time: float | None, run
     fused = (
         labels(prologue, epilogue) + MOMENTS * ("moments" in p) + ("gate",) * bool(p.get("gate"))
     )
-    if any(role == "carried" for role, _ in p["inputs"]):
-        fused += ("residual", *["input_relu"] * p.get("rectifies", False))
+    fused += ("residual",) * any(role == "carried" for role, _ in p["inputs"])
+    fused += labels(tuple(Step(**step) for step in p.get("made_by", ())), ())
     op = "wgrad" if p["outputs"][0][0] == "dw" else p["op"]  # A backward call with no dx.
     return Row(op, shapes, p["dtype"], implementation, engine, fused, workspace, time, runs=runs)

@@ -51,7 +51,7 @@ def _bind(fields: dict[str, Any], inputs: Sequence[Array], types: Sequence[Any])
 
 
 def describe_steps(steps: Steps) -> list[dict[str, Any]]:
-    fields = ("kind", "constant", "extent", "pulls_back")
+    fields = ("kind", "constant", "extent", "pulls_back", "at_output")
     return [{name: getattr(step, name) for name in fields if getattr(step, name)} for step in steps]
 
 

@@ -86,9 +86,9 @@ def reads_by_line(problem: Problem) -> bool:
 
 
 def fuses_steps_back(problem: Problem) -> bool:
-    """Whether a dgrad's call takes derivatives as its steps. Beside an add, they save a pass even
-    in a wide layer."""
-    joins = any(step.adds for step in problem.epilogue)
+    """Whether a dgrad's call takes derivatives as its steps. A junction's save a pass even in a
+    wide layer."""
+    joins = any(step.adds or step.at_output for step in problem.epilogue)
     return fuses_input_steps(problem) or (joins and _may_stream(problem))
 
 

@@ -53,7 +53,8 @@ def one_pass_backward(
         agreed = restatement and for_wgrad and restatement.geometry == for_wgrad.geometry
         if not (restatement and agreed and (map_bias := restatement.bias_of(problem.result))):
             return {}
-        if (problem.prologue or problem.junction) and not is_view(restatement.x, g.shape("x")):
+        steps_back = problem.prologue or problem.junction
+        if steps_back and not is_view(getattr(restatement, a), g.shape(a)):
             return {}  # XLA makes those steps part of the copy.
         maps = {name: getattr(restatement, role) for name, role in _sides(problem).items()}
         maps[BIAS] = map_bias
@@ -138,7 +139,7 @@ def _call_backward(
     description = describe(slicing, "backward") | {
         "prologue": describe_steps(problem.prologue),
         "epilogue": describe_steps(problem.epilogue),
-        "rectifies": problem.junction == "relu",
+        "made_by": describe_steps(problem.made_by),
         "transposed": problem.op == "dgrad",
         "saved_at": problem.saved_at,
         "workspace": workspace.for_backward(one_slice),

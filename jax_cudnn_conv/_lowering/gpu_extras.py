@@ -4,9 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
-from .._model.dtypes import sum_dtype
 from .._model.problem import Problem
 from .._model.steps import Extent, Gate, Step
 from . import gpu_path, workspace
@@ -44,18 +43,9 @@ def with_moments(
 def call_with_moments(
     slicing: Slicing, a: Array, w: Array, operands: Operands, extent: Extent
 ) -> list[Array]:
-    whole = tuple(replace(step, by_line=False) for step in slicing.problem.epilogue)
-    problem = slicing.problem.but(epilogue=whole)
-    one_slice = problem.but(geometry=slicing.geometry)
-    fields, inputs, outputs = gpu_path.stated_call(
-        replace(slicing, problem=problem), a, w, operands
-    )
-    fields |= {"moments": extent, "workspace": workspace.for_convolution(one_slice, extent)}
-    shape = Step("add", extent=extent).operand_shape(one_slice.result_shape)
-    outputs["moments"] = ShapeDtypeStruct((2, *shape[1:]), sum_dtype(problem.dtype))
-    y, parts = custom_call(fields, inputs, outputs).values()
-    sums = parts.sum(0) if extent == "channel" else parts.swapaxes(0, 1).reshape(2, -1, shape[-1])
-    return [slicing.join(problem.result, y), *sums[:, None]]
+    y, parts = custom_call(*gpu_path.stated_call(slicing, a, w, operands, extent)).values()
+    sums = parts.sum(0) if extent == "channel" else lax.collapse(parts.swapaxes(0, 1), 1, 3)
+    return [slicing.join(slicing.problem.result, y), *sums[:, None]]
 
 
 def with_gate(

@@ -7,8 +7,9 @@ from typing import Any
 
 from jax import Array, ShapeDtypeStruct, lax
 
+from .._model.dtypes import sum_dtype
 from .._model.problem import Problem
-from .._model.steps import Step, operand_name
+from .._model.steps import Extent, Step, operand_name
 from . import lax_steps, workspace
 from .borders import convolve_bordered, corrects_borders
 from .concatenated import convolve_parts
@@ -91,13 +92,13 @@ def call(slicing: Slicing, a: Array, b: Array, operands: Operands) -> list[Array
 
 
 def stated_call(
-    slicing: Slicing, a: Array, b: Array, operands: Operands
+    slicing: Slicing, a: Array, b: Array, operands: Operands, moments: Extent | None = None
 ) -> tuple[dict[str, Any], dict[str, Array], dict[str, ShapeDtypeStruct]]:
     """The arguments of `custom_call`. The operands of the epilogue come before any of the
     prologue."""
     problem, one_slice = slicing.problem, slicing.problem.but(geometry=slicing.geometry)
     inputs: dict[str, Array] = {r: slicing.cut(r, x) for r, x in zip(problem.operands, (a, b))}
-    by_line, epilogue = reads_by_line(problem), list(problem.epilogue)
+    by_line, epilogue = not moments and reads_by_line(problem), list(problem.epilogue)
     for i, (step, operand) in enumerate(zip(problem.epilogue + problem.prologue, operands)):
         if operand is not None:
             if by_line and step.by_line:
@@ -115,9 +116,13 @@ def stated_call(
         "epilogue": describe_steps(tuple(epilogue)),
         "by_line": by_line,
         "saved_at": problem.saved_at if problem.keeps else None,
-        "workspace": workspace.for_convolution(one_slice),
+        "moments": moments,
+        "workspace": workspace.for_convolution(one_slice, moments),
     }
     outputs = dict.fromkeys([problem.result, "saved"][: 1 + problem.keeps], result)
+    if moments:
+        _, *shape = Step("add", extent=moments).operand_shape(one_slice.result_shape)
+        outputs["moments"] = ShapeDtypeStruct((2, *shape), sum_dtype(problem.dtype))
     return description, inputs, outputs
 
 

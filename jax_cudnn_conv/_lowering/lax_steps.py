@@ -63,8 +63,9 @@ def gated(gate: Gate, z: Array, axis: int = -1) -> Array:
 def operands_back(problem: Problem, named: Mapping[str, Array]) -> list[Array]:
     """Those of `problem.input_gradient()`. "carried" is the other readers' gradient."""
     operands = values(problem.prologue[:-1], named["a"]) if problem.prologue else []
-    if problem.junction:
-        operands += [named[name] for name in ("carried", "a")[: 1 + (problem.junction == "relu")]]
+    operands += [
+        named[name] for name in ["carried"] * problem.carries + ["a"] * len(problem.made_by)
+    ]
     return [operand.astype(problem.dtype) for operand in operands]
 
 

@@ -14,9 +14,6 @@ from .rivals import why_lax_wins
 from .steps import Step, Steps
 
 Op = Literal["fprop", "dgrad", "wgrad"]
-# The input's gradient is added to that of its other readers. With "relu" the input is a relu's
-# result, and the sum goes through that relu's derivative too.
-Junction = Literal["add", "relu"]
 
 LARGE_PIXELS = 2**15
 LARGE_RESULT = 2**22  # A tile of streamed.cu for each multiprocessor.
@@ -30,6 +27,14 @@ _ROLES: dict[Op, tuple[Role, Role, Role]] = {
     "dgrad": ("y", "w", "x"),
     "wgrad": ("x", "y", "w"),
 }
+
+
+@dataclass(frozen=True)
+class Junction:
+    """What the input's gradient goes through for the layer's neighbours."""
+
+    carries: bool = True  # That of the input's other readers is added to it.
+    made_by: Steps = ()  # The input is this activation's result, whose derivative comes last.
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,14 @@ class Problem:
     def keeps(self) -> bool:
         """Whether the saved value is a second result."""
         return self.saved_at is not None and self.saved_at < len(self.epilogue)
+
+    @property
+    def carries(self) -> bool:
+        return bool(self.junction and self.junction.carries)
+
+    @property
+    def made_by(self) -> Steps:
+        return self.junction.made_by if self.junction else ()
 
     @property
     def tensor_cores(self) -> bool:
@@ -171,8 +184,8 @@ class Problem:
         """The convolution that gives the input's gradient from dz, through the prologue and the
         junction. `lax_steps.operands_back` has its operands."""
         steps = [replace(step, pulls_back=True) for step in self.prologue]
-        if self.junction:
-            steps += [Step("add"), *[Step("relu", pulls_back=True)] * (self.junction == "relu")]
+        steps += [Step("add")] * self.carries
+        steps += [replace(step, pulls_back=True, at_output=True) for step in self.made_by]
         full = tuple(replace(step, extent="full", dtype=self.dtype) for step in steps)
         return self.making(self.operands[0]).but(epilogue=full)
 

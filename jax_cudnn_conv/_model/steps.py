@@ -27,6 +27,7 @@ class Step:
     dtype: jnp.dtype | None = None  # Of the operand, and of its gradient.
     # The step multiplies by its kind's derivative at the operand: a prologue's, inside dgrad.
     pulls_back: bool = False
+    at_output: bool = False  # That operand is the kind's result, not its input.
     # The user's program rounds the float32 operand to the data's dtype, so a call may as well.
     rounded: bool = False
     # The full operand is the same all along the last spatial axis, so a call may read less of it.
@@ -53,7 +54,7 @@ class Step:
     def apply(self, z: Array, operand: Array | None = None) -> Array:
         if self.pulls_back:
             assert operand is not None
-            value = Step(self.kind, self.constant).apply(operand)
+            value = operand if self.at_output else Step(self.kind, self.constant).apply(operand)
             return self.gradient(z, operand, value, None)
         if self.row.constant:
             return self.row.function(z, self.constant)

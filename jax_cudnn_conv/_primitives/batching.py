@@ -38,7 +38,7 @@ def as_copies(
     return [out_of_copies(size, copies, result) for result in primitive.bind(*stacked, **params)]
 
 
-def into_batch(
+def _into_batch(
     problem: Problem, size: int, named: Mapping[str, Array], axes: Mapping[str, int | None]
 ) -> tuple[Problem, list[Array]]:
     """Arrays go by the derivatives' names. A mapped operand for each channel becomes one for each
@@ -66,5 +66,21 @@ def into_batch(
     return wider, [fold(name, array) for name, array in named.items()]
 
 
-def out_of_batch(size: int, batch: int, array: Array) -> Array:
+def as_samples(
+    primitive: Primitive,
+    size: int,
+    names: Sequence[str],
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    problem: Problem,
+    /,
+    **params: Any,
+) -> list[Array]:
+    """The batching rule of a layer whose weights are shared."""
+    wider, folded = _into_batch(problem, size, dict(zip(names, operands)), dict(zip(names, axes)))
+    results = primitive.bind(*folded, problem=wider, **params)
+    return [_out_of_batch(size, problem.geometry.batch, result) for result in results]
+
+
+def _out_of_batch(size: int, batch: int, array: Array) -> Array:
     return array.reshape(len(array), size, batch, *array.shape[2:]).swapaxes(0, 1)

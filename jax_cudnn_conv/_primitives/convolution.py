@@ -74,12 +74,7 @@ def _abstract_eval(a: ShapedArray, *_: ShapedArray, problem: Problem) -> list[Sh
 def _batch(size: int, inputs: Sequence[Array], axes: common.Axes, problem: Problem) -> list[Array]:
     g, names = problem.geometry, input_names(problem)
     if problem.op != "wgrad" and axes[1] is None:
-        wider, folded = batching.into_batch(
-            problem, size, dict(zip(names, inputs)), dict(zip(names, axes))
-        )
-        return [
-            batching.out_of_batch(size, g.batch, y) for y in conv_p.bind(*folded, problem=wider)
-        ]
+        return batching.as_samples(conv_p, size, names, inputs, axes, problem)
     stacked = [batching.into_copies(size, array, axis) for array, axis in zip(inputs, axes)]
     results = conv_p.bind(*stacked, problem=problem.but(geometry=g.but(copies=size * g.copies)))
     return [batching.out_of_copies(size, g.copies, result) for result in results]

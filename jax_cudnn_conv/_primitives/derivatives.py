@@ -20,7 +20,7 @@ from .._lowering import gpu_backward
 from .._lowering.fusing import BIAS, fuses_junction, one_pass_takes
 from .._model.dtypes import GPU_DTYPES
 from .._model.kinds import AFFINE
-from .._model.problem import Problem
+from .._model.problem import Junction, Problem
 from .._model.steps import Derivative, only_adds, operand_name
 from . import batching, common, parts
 from .common import DOT, Names
@@ -89,7 +89,7 @@ def _in_one_pass(problem: Problem, wanted: Names, named: Named, devices: int) ->
     derivative = Derivative(problem.epilogue, wanted)
     given = {operand_name(i): named["dy"] for i in derivative.of_operands if derivative.is_dy(i)}
     bias_dtype = problem.epilogue[0].dtype if BIAS in set(wanted) - set(given) else None
-    rounded = {name: named[name] for name in named if problem.junction or name != "carried"}
+    rounded = {name: named[name] for name in named if problem.carries or name != "carried"}
     if "a" in wanted:
         rounded["w"] = named["w"].astype(problem.dtype)
     elif "w" in named or (bias_dtype is None and only_adds(problem.epilogue)):
@@ -156,11 +156,10 @@ def _transpose_tangent(
         gradients = {"a": parts.through_junction(problem, carried[0], named)} if carried else {}
     else:
         kept = residuals(problem, wanted, named)
-        if carried or ("a" in wanted and problem.junction == "relu"):
-            kept["carried"] = ad.instantiate_zeros(passed[0])
-        else:
-            problem = problem.but(junction=None)
-        gradients = backward(problem, wanted, dy, kept)
+        kept |= zip(["carried"], carried)
+        joins = carried or ("a" in wanted and problem.made_by)
+        junction = Junction(bool(carried), problem.made_by) if joins else None
+        gradients = backward(problem.but(junction=junction), wanted, dy, kept)
     return [gradients.get(n.removesuffix(DOT)) if n.endswith(DOT) else None for n in names]
 
 
@@ -207,9 +206,7 @@ def _batch_tangent(
             )
             return [total, common.Unmapped(passed)]
         return jax.vmap(in_parts, tuple(axes))(*operands)
-    wider, folded = batching.into_batch(problem, size, dict(zip(names, operands)), axis_of)
-    totals = tangent_p.bind(*folded, problem=wider, names=names)
-    return [batching.out_of_batch(size, problem.geometry.batch, total) for total in totals]
+    return batching.as_samples(tangent_p, size, names, operands, axes, problem, names=names)
 
 
 def _drop_unused_gradients(used: Sequence[bool], eqn: JaxprEqn) -> JaxprEqn:
@@ -217,7 +214,7 @@ def _drop_unused_gradients(used: Sequence[bool], eqn: JaxprEqn) -> JaxprEqn:
     problem = eqn.params["problem"]
     problem = problem if "a" in wanted else problem.but(junction=None)
     kept = residuals(problem, wanted, dict.fromkeys(eqn.params["names"]))
-    names = ("dy", *kept, *["carried"] * bool(problem.junction))
+    names = ("dy", *kept, *["carried"] * problem.carries)
     return common.with_only(
         eqn.replace(params=eqn.params | {"problem": problem}), used, names, wanted
     )

@@ -92,12 +92,7 @@ def _batch(
 ) -> list[Array]:
     if axes[1] is not None:
         return jax.vmap(partial(_in_parts, problem=problem, **params), tuple(axes))(*inputs)
-    names = input_names(problem)
-    wider, folded = batching.into_batch(
-        problem, size, dict(zip(names, inputs)), dict(zip(names, axes))
-    )
-    results = gated_p.bind(*folded, problem=wider, **params)
-    return [batching.out_of_batch(size, problem.geometry.batch, result) for result in results]
+    return batching.as_samples(gated_p, size, input_names(problem), inputs, axes, problem, **params)
 
 
 def _drop_unused(used: Sequence[bool], eqn: JaxprEqn) -> JaxprEqn:

@@ -1,14 +1,13 @@
 """A layer that passes its input on to that input's other readers.
 
 Their gradient then comes back through the layer, whose dgrad adds it to its own as it writes. If
-the input is a relu's result, that relu's derivative is taken there too.
+the input is an activation's result, that activation's derivative is taken there too.
 """
 
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
@@ -18,7 +17,7 @@ from .common import keeping_64_bits
 from .convolution import convolve, input_names
 from .derivatives import saveable, tangents_of
 from .moments import convolve_with_moments
-from .parts import Named
+from .parts import Named, through_junction
 
 
 @jax.custom_jvp
@@ -27,19 +26,25 @@ def relu_before_junction(z: Array) -> Array:
     return jax.nn.relu(z)
 
 
-@jax.custom_jvp
-def _rectified(a: Array) -> Array:
-    """The other half of that relu."""
+relu_before_junction.defjvp(lambda z, dot: (relu_before_junction(z[0]), dot[0]))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _activated(problem: Problem, a: Array) -> Array:
+    """The other half of an activation before a junction."""
     return a
 
 
-relu_before_junction.defjvp(lambda z, dot: (relu_before_junction(z[0]), dot[0]))
-_rectified.defjvp(lambda a, dot: (_rectified(a[0]), jnp.where(a[0] > 0, dot[0], 0)))
+@_activated.defjvp
+@keeping_64_bits
+def _activated_jvp(problem: Problem, primals: Any, given: Any) -> Any:
+    a = _activated(problem, *primals)
+    return a, through_junction(problem, *given, {"a": a})
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def layer_before_junction(problem: Problem, inputs: Named) -> Array:
-    """Its steps are adds, and then such a relu."""
+    """Its steps are adds, and then an activation whose derivative is left to the junction."""
     return convolve(problem, inputs)[0]
 
 
@@ -57,7 +62,7 @@ def moving(problem: Problem, given: Named) -> Named:
 
 def in_a_rule(problem: Problem, inputs: Named) -> Named:
     """The inputs as a JVP rule must use them, for its own derivatives to be right."""
-    return {**inputs, "a": _rectified(inputs["a"])} if problem.junction == "relu" else inputs
+    return {**inputs, "a": _activated(problem, inputs["a"])} if problem.made_by else inputs
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))

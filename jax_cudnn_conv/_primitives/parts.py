@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from .._lowering import lax_steps
@@ -25,7 +24,7 @@ def residuals(
     """
     derivative = Derivative(problem.epilogue, wanted)
     again = bool(derivative.values_read) and "saved" not in known
-    reads_input = bool(problem.prologue) or problem.junction == "relu"
+    reads_input = bool(problem.prologue or problem.made_by)
     needed = {
         "saved": bool(derivative.values_read) and not again,
         "a": again or "w" in wanted or ("a" in wanted and reads_input),
@@ -49,12 +48,17 @@ def _through_prologue(problem: Problem, dot: Array, a: Array) -> Array:
 
 def through_junction(problem: Problem, dot: Array, named: Named) -> Array:
     """In either direction."""
-    return jnp.where(named["a"] > 0, dot, 0) if problem.junction == "relu" else dot
+    if not problem.made_by:
+        return dot
+    return lax_steps.push_forward(
+        problem.made_by, 1, {"saved": named["a"]}, {"z": dot}, dot.shape
+    ).astype(dot.dtype)
 
 
 def joined(problem: Problem, da: Array, named: Named) -> Array:
     """Written out, or XLA would compute it again for each of its readers."""
-    return lax.optimization_barrier(through_junction(problem, da + named["carried"], named))
+    total = da + named["carried"] if problem.carries else da
+    return lax.optimization_barrier(through_junction(problem, total, named))
 
 
 def _activated(problem: Problem, a: Array) -> Array:

@@ -56,6 +56,20 @@ def channel_first(x, w):
     return jax.vmap(lambda sample: layer(layer(sample)) + sample)(x.transpose(0, 3, 1, 2))
 
 
+def after_a_residual(x, w, reader=conv, activation=jax.nn.elu):
+    return reader(activation(conv(jnp.sin(x), w) + x), -w)
+
+
+def upsampled(x, w):
+    return lax.conv_transpose(x, w[:2, :2].astype(x.dtype), (2, 2), "SAME")
+
+
+def without_norms(x, w):
+    for sign in (1, -1):
+        x = jax.nn.relu(conv(jax.nn.relu(conv(x, sign * w)), w) + x)
+    return x
+
+
 # With the kinds of junction in its calls.
 BLOCKS = {
     "residual_blocks": (residual_blocks, ["add", "relu"]),
@@ -64,6 +78,15 @@ BLOCKS = {
     "reflected": (reflected, ["add"]),
     "channel_first": (channel_first, ["add"]),
     "two_layers": (lambda x, w: jnp.sin(conv(x, w)) * jnp.cos(conv(x, -w)), ["add"]),
+    "after_a_residual": (after_a_residual, ["elu"]),
+    "leaky": (partial(after_a_residual, activation=jax.nn.leaky_relu), ["leaky_relu"]),
+    "not_read_from_its_result": (partial(after_a_residual, activation=jax.nn.silu), []),
+    "then_upsampled": (partial(after_a_residual, reader=upsampled), ["elu"]),
+    "then_read_by_xla": (
+        partial(after_a_residual, reader=lambda x, w: conv(x, w) * jnp.sin(x)),
+        [],
+    ),
+    "without_norms": (without_norms, ["add", "relu"]),
     "its_own_residual": (lambda x, w: conv(x, w) + x, []),
     "read_by_xla": (lambda x, w: conv(x, w) * jnp.sin(x), []),
 }
@@ -76,8 +99,9 @@ def calls_of(fn, *args):
 def junctions_of(fn, *args):
     found = []
     for problem in calls_of(fn, *args):
-        if any(role == "carried" for role, _ in problem["inputs"]):
-            found.append("relu" if problem.get("rectifies") else "add")
+        made_by = [step["kind"] for step in problem.get("made_by", ())]
+        made_by += [step["kind"] for step in problem.get("epilogue", ()) if "at_output" in step]
+        found += made_by or ["add" for role, _ in problem["inputs"] if role == "carried"]
     return sorted(set(found))
 
 
@@ -126,10 +150,11 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_transformations(gpu_lowering, name):
+@pytest.mark.parametrize("block", ["residual_blocks", "then_upsampled"])
+def test_transformations(gpu_lowering, block, name):
     found, expected = (
         compiled(partial(TRANSFORMATIONS[name], fn))(*inputs(8))
-        for fn in (jcc.accelerate(residual_blocks), residual_blocks)
+        for fn in (jcc.accelerate(BLOCKS[block][0]), BLOCKS[block][0])
     )
     assert_trees_close(found, expected, "float32")
 

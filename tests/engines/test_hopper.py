@@ -138,19 +138,30 @@ def test_every_configuration_on_the_gpu(name):
         assert_every_configuration_is_right(problem, "hopper")
 
 
+ELU = {"kind": "elu", "constant": 0.75}
+# What made x, and whether a gradient is carried.
+JUNCTIONS = {
+    "odd_widths": ([{"kind": "relu"}], True),
+    "pointwise": ([ELU], True),
+    "narrow": ([{"kind": "tanh"}], False),
+    "tf32_narrow_with_steps": ([], True),
+    "tf32_up": ([ELU], False),
+    "transposed": ([ELU], True),
+}
+
+
 def linked_problems(name):
     """A bare convolution with its moments, and the backward call with a junction."""
     forward, *_, backward = map(json.loads, problems_of(name, apart=False))
     forward |= {"epilogue": forward["epilogue"][:1], "inputs": forward["inputs"][:3]}
     forward |= {"outputs": forward["outputs"][:1], "saved_at": -1, "prologue": []}
-    backward |= {"inputs": [*backward["inputs"], ["carried", backward["dtype"]]]}
-    backward |= {"rectifies": not backward.get("prologue")}
+    made_by, carries = JUNCTIONS[name]
+    backward["inputs"] += [["carried", backward["dtype"]]] * carries
+    backward["made_by"] = made_by
     return calls.with_moments(json.dumps(forward), "channel"), json.dumps(backward)
 
 
-every_linked_layer = pytest.mark.parametrize(
-    "name", ["odd_widths", "pointwise", "narrow", "tf32_narrow_with_steps"]
-)
+every_linked_layer = pytest.mark.parametrize("name", JUNCTIONS)
 
 
 @every_linked_layer

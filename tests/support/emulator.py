@@ -167,7 +167,7 @@ def run_hopper(text, kernel, inputs):
 def _operands_back(memory):
     p = memory.problem
     roles = ["x"] * len(p["prologue"]) + ["carried"] * ("carried" in memory.inputs)
-    roles += ["x"] * p.get("rectifies", False)
+    roles += ["x"] * len(p.get("made_by", ()))
     return memory.addresses(*roles, *[None] * (MAX_STEPS - len(roles)))
 
 

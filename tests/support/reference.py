@@ -91,12 +91,16 @@ def _steps(described, inputs, first=0):
     ]
 
 
+def _slope(step, value, at_output):
+    kind = reference_steps.KINDS[step["kind"]]
+    return (kind.slope_from_output if at_output else kind.slope)(value, step.get("constant", 0))
+
+
 def _forward(p, z, inputs):
     values = [z]
     for step, (kind, operand) in zip(p["epilogue"], _steps(p["epilogue"], inputs)):
         if step.get("pulls_back"):
-            slope = reference_steps.KINDS[kind].slope(operand, step.get("constant", 0))
-            values.append(values[-1] * slope)
+            values.append(values[-1] * _slope(step, operand, step.get("at_output")))
         else:
             if p.get("by_line") and step.get("extent") == "sample":
                 operand = operand.reshape(*z.shape[:-2], 1, -1)
@@ -172,7 +176,11 @@ def solve(p, inputs):
     if w is None:
         return found | {"dw": to_stored(conv.wgrad(x, dz))}
     if p.get("transposed"):
-        return found | {"dx": conv.fprop(dz, w), "dw": to_stored(conv.wgrad(dz, x))}
-    dx, _ = reference_steps.pull_back(_steps(p["prologue"], {}), conv.dgrad(dz, w), unactivated, 0)
-    dx = (dx + inputs.get("carried", 0)) * (unactivated > 0 if p.get("rectifies") else 1)
-    return found | {"dx": dx, "dw": to_stored(conv.wgrad(x, dz))}
+        dx, dw = conv.fprop(dz, w), conv.wgrad(dz, x)
+    else:
+        dx, dw = conv.dgrad(dz, w), conv.wgrad(x, dz)
+    dx, _ = reference_steps.pull_back(_steps(p["prologue"], {}), dx, unactivated, 0)
+    dx = dx + inputs.get("carried", 0)
+    for step in p.get("made_by", ()):
+        dx = dx * _slope(step, x, at_output=True)
+    return found | {"dx": dx, "dw": to_stored(dw)}

@@ -42,8 +42,8 @@ std::optional<BandedConfig> sides_of(const Problem& p) {
     return a.stride == 1 && (a.dilation == 1 || a.window == 1) && a.pad_low < a.window &&
            a.pad_high() < a.window;
   };
-  bool takes_steps = !p.has_input_operands() && !p.has(kCarried) && !p.recomputes() &&
-                     !p.has(kMoments) && (p.op != Op::kBackward || p.prologue.empty());
+  bool takes_steps =
+      !p.has_input_operands() && !p.steps_to_dx() && !p.recomputes() && !p.has(kMoments);
   if (!p.offers("banded") || !p.taps_major || p.item_size() != 2 || p.alignment != 16 ||
       p.op == Op::kBiasGrad || p.normalises() || p.transposed || p.copies > 1 || !takes_steps ||
       !p.depthwise() || p.features != p.channels || p.channels % 8 || p.rank > 2 ||

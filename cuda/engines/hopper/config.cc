@@ -252,10 +252,7 @@ int64_t HopperConfig::registers_at_launch() const {
 
 // A writer's thread holds the full operands of all of its sums, and its share of the moments.
 int64_t HopperConfig::operand_registers() const {
-  if (gathers())
-    return write_columns / 2 *
-           (problem.prologue.size() + problem.has(kCarried) + problem.rectifies) *
-           problem.item_size() / 4;
+  if (gathers()) return write_columns / 2 * problem.steps_to_dx() * problem.item_size() / 4;
   int64_t small = 0;
   for (size_t i = problem.starts_from_bias(); i < problem.epilogue.size(); ++i)
     small += problem.has(operand_of(i)) && problem.epilogue[i].extent != Extent::kFull;

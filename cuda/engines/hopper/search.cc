@@ -88,8 +88,8 @@ double clocks(const HopperConfig& c, const Gathering& gathering, int64_t multipr
   double stored = strips * c.phases() * 64 * c.write_columns * value_bytes;
   double prepared = c.prepared_bytes();
   bool rewrites = c.rewrites() || !p.prologue.empty();
-  bool activates = c.gathers() ? !p.prologue.empty() || p.has(kCarried)
-                               : p.has_activation() || p.has(kMoments) || p.has(kGated);
+  bool activates =
+      c.gathers() ? p.steps_to_dx() > 0 : p.has_activation() || p.has(kMoments) || p.has(kGated);
   double epilogue = kUnitSetUp + c.write_columns * (activates ? kActivatedColumn : kPlainColumn);
   if (c.gathers() && activates) epilogue += kLoadLatency;
   int64_t workers = c.workers(multiprocessors);

@@ -91,7 +91,7 @@ std::optional<StencilConfig> channel_layout(const Problem& p, int64_t vector) {
   } else {
     return std::nullopt;
   }
-  if (p.op == Op::kBackward && (!p.prologue.empty() || p.has(kCarried))) return std::nullopt;
+  if (p.steps_to_dx()) return std::nullopt;
   // wgrad may read either side with the halo, and the thin one costs less.
   c.transposed = p.op == Op::kWgrad ? c.y_thin : p.op != Op::kFprop;
   if (!p.prologue.empty()) c.transposed = p.prologue_of == kY;  // Only the source has a prologue.
