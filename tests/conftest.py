@@ -20,7 +20,7 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 
 from .support import stand_in, subsets  # noqa: E402
-from .support.platforms import ON_GPU  # noqa: E402
+from .support.platforms import ARCHITECTURE, ON_GPU  # noqa: E402
 
 # Optimising XLA's code for the CPU would double the suite's time. Child processes skip it too.
 if not ON_GPU:
@@ -33,13 +33,21 @@ def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="run only the tests that fill a GPU")
 
 
+def suits_the_card(item):
+    suits = {"ampere": ARCHITECTURE.capability >= 80, "hopper": ARCHITECTURE.tma_and_wgmma}
+    return all(suits.get(marker.name, True) for marker in item.iter_markers())
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -m reads the markers.
 def pytest_collection_modifyitems(config, items):
     for marker, strides in subsets.STRIDES.items():
         for item in subsets.choose(items, strides):
             item.add_marker(marker)
     large = config.getoption("--large")
-    wanted = {item: bool(item.get_closest_marker("large")) == large for item in items}
+    wanted = {
+        item: bool(item.get_closest_marker("large")) == large and suits_the_card(item)
+        for item in items
+    }
     config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
     items[:] = filter(wanted.get, items)
 

@@ -39,7 +39,7 @@ def _activated(problem: Problem, a: Array) -> Array:
 @keeping_64_bits
 def _activated_jvp(problem: Problem, primals: Any, given: Any) -> Any:
     a = _activated(problem, *primals)
-    return a, through_junction(problem, *given, {"a": a})
+    return a, through_junction(problem, given[0], {"a": a})
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

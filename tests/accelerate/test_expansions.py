@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 import jax_cudnn_conv as jcc
 
 from ..support import norms
+from ..support.cards import as_if_on
 from ..support.cases import as_if_expansions_were_large, as_if_large, normal
 from ..support.norms import assert_as_accurate_as_lax, conv, passes, problems_of, with_gradients
 from ..support.platforms import cuda_text, problems_in
@@ -139,7 +140,8 @@ def rectified(x, w):
 def test_the_next_layer_takes_the_relus_derivative(gpu_lowering):
     x, w, *_ = inputs()
     with as_if_large():
-        assert junctions_of(rectified, x, w) == ["relu"]
+        with as_if_on(90):
+            assert junctions_of(rectified, x, w) == ["relu"]
         assert_as_accurate_as_lax(rectified, x, w)
 
 

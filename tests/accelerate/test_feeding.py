@@ -80,6 +80,7 @@ def fast(name):
     return BLOCKS[name][0] if name == "public" else jcc.accelerate(BLOCKS[name][0])
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("name", BLOCKS)
 def test_which_layers_take_it(name):
     assert prologues_of(fast(name), X, W) == BLOCKS[name][1]
@@ -92,11 +93,13 @@ def test_values(gpu_lowering, name):
     assert_trees_close(compiled(fast(name))(X, W).astype("float32"), expected, "bfloat16")
 
 
+@pytest.mark.hopper
 def test_the_normalised_value_is_never_computed(cpu_custom_calls):
     programs = (jax.jit(fn).lower(X, W).compile().as_text() for fn in (block, fast("block")))
     assert [" exponential(" in text for text in programs] == [True, False]
 
 
+@pytest.mark.hopper
 def test_a_large_batch_runs_in_halves_that_share_their_scratch_memory(gpu_lowering):
     def workspaces():
         text = cuda_text(fast("block"), X, W)
@@ -132,6 +135,7 @@ def test_it_can_be_transposed_in_its_weights():
     assert_trees_close(found, expected, "bfloat16")
 
 
+@pytest.mark.hopper
 @pytest.mark.usefixtures("cpu_custom_calls")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Manual])
 def test_a_sharded_batch(kind):

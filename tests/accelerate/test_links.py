@@ -11,6 +11,7 @@ from jax import lax
 import jax_cudnn_conv as jcc
 
 from ..support import norms
+from ..support.cards import as_if_on
 from ..support.cases import as_if_borders_were_far_apart, as_if_large, assert_trees_close, normal
 from ..support.norms import assert_same, compiled, conv, with_gradients
 from ..support.platforms import ON_GPU, cuda_text, problems_in
@@ -105,10 +106,18 @@ def junctions_of(fn, *args):
     return sorted(set(found))
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_shared_input_gets_its_gradient_in_the_layers_call(name):
     block, expected = BLOCKS[name]
     assert junctions_of(block, *inputs(32, "bfloat16")) == expected
+
+
+def test_other_cards_keep_the_pass_that_also_sums_the_bias_gradient():
+    with as_if_on(80):
+        calls = calls_of(lambda x, w: after_a_residual(x, w), *inputs(32, "bfloat16"))
+    (only,) = (call for call in calls if call["op"] == "bias_grad")
+    assert only["epilogue"][-1]["kind"] == "elu"
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -128,7 +137,8 @@ def test_on_tensor_cores(backend, channels):
     with jax.default_matmul_precision("highest"):
         expected = compiled(with_gradients(block))(x.astype("float32"), w)
     assert_trees_close(jax.tree.map(jnp.float32, found), expected, "float16")
-    moments = [p.get("moments") for p in calls_of(block, x, w) if p["op"] == "fprop"]
+    with as_if_on(90):
+        moments = [p.get("moments") for p in calls_of(block, x, w) if p["op"] == "fprop"]
     assert moments == ["sample", "channel"]
 
 

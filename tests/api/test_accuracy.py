@@ -106,7 +106,7 @@ def test_non_finite_values_pass_through_relu_and_stay_in_their_sample(backend, c
     assert np.isfinite(y[[0, 2, 3]]).all()
 
 
-@pytest.mark.parametrize("implementation", [None, "cudnn"])
+@pytest.mark.parametrize("implementation", [None, pytest.param("cudnn", marks=pytest.mark.ampere)])
 def test_nan_stays_in_its_depthwise_channel(backend, implementation):
     case = FAMILIES["depthwise"].but(dtype="bfloat16")
     case = case.but(implementation=None if backend == "lax" else implementation)

@@ -167,6 +167,7 @@ def test_integers_run_in_lax():
     assert found.ravel().tolist() == [2, 1, 0, 0]
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(
     "case", [DENSE, Case((2, 9, 8, 8), (3, 3), 8, groups=8), Case((2, 30, 3), (5,), 16, 2)]
 )

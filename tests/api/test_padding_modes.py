@@ -90,6 +90,7 @@ def test_other_libraries_names_and_upsampling(backend, given, mode):
     assert_close(found, Case(padded.shape, (5,), 4, padding="VALID").linear(padded, w))
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(("batch", "copied"), [(16, False), (1, True)])
 def test_a_large_input_is_never_copied(batch, copied):
     def loss(x, w):

@@ -76,6 +76,7 @@ def test_configurations_on_the_emulator(case):
     assert ran >= {"fprop", "dgrad", "wgrad"}
 
 
+@pytest.mark.ampere
 @pytest.mark.gpu
 @every_layer
 def test_every_configuration_on_the_gpu(case):

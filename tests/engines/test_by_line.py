@@ -28,6 +28,7 @@ def call_for(family, **changes):
     return json.dumps(json.loads(text) | changes)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("family", CHANNELS)
 def test_our_kernels_on_the_emulator(family):
     text = call_for(family, families=[family])
@@ -42,7 +43,9 @@ def test_the_pass_after_cudnn_and_the_tuners_reference_on_the_emulator():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [*CHANNELS, "cudnn"])
+@pytest.mark.parametrize(
+    "family", [*(pytest.param(ours, marks=pytest.mark.hopper) for ours in CHANNELS), "cudnn"]
+)
 def test_on_the_gpu(family):
     text = call_for(family if family in CHANNELS else "streamed", families=[family])
     faults = [fault for _, _, fault in native().survey(text, family)]

@@ -23,7 +23,11 @@ LAYERS = {
     "depthwise": ("stencil", Case((2, 40, 8), (4,), 8, groups=8, activation="silu", **HALF)),
     "large_window": ("banded", Case((2, 9, 11, 8), (7, 7), 8, groups=8, **HALF)),
 }
-every_layer = pytest.mark.parametrize(("family", "case"), LAYERS.values(), ids=LAYERS)
+NEEDS = {"hopper": pytest.mark.hopper, "banded": pytest.mark.ampere}
+every_layer = pytest.mark.parametrize(
+    ("family", "case"),
+    [pytest.param(*row, id=name, marks=NEEDS.get(row[0], ())) for name, row in LAYERS.items()],
+)
 
 
 @pytest.fixture(autouse=True)
@@ -52,8 +56,8 @@ def test_every_configuration_on_the_gpu(family, case):
     assert_every_configuration_is_right(backward_of(case), family)
 
 
-@every_layer
-def test_layer(backend, family, case):
+@pytest.mark.parametrize("case", [case for _, case in LAYERS.values()], ids=LAYERS)
+def test_layer(backend, case):
     inputs = case.inputs()
     y, dw, dbias = jax.jit(case.first_step)(*inputs)
     expected_y, _, *expected = case.expected(*inputs)

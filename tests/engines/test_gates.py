@@ -50,6 +50,7 @@ def inputs_for(text):
     return inputs | {"w": inputs["w"] / inputs["w"].dtype.type(8)}
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("name", CASES)
 def test_our_kernels_on_the_emulator(name):
     family = CASES[name][0]
@@ -80,6 +81,7 @@ def test_malformed_calls(changes, message):
         native().upgraded(call_for("wavenet", **changes))
 
 
+@pytest.mark.hopper
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_on_the_gpu(name):

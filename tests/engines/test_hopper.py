@@ -11,11 +11,12 @@ from jax_cudnn_conv._runtime import TARGETS, native
 
 from ..support import calls
 from ..support.blocks import as_block
+from ..support.cards import as_if_on
 from ..support.cases import Case, as_if_large
 from ..support.emulator import run_hopper
 from ..support.platforms import (
     assert_every_configuration_is_right,
-    cuda_calls,
+    calls_in,
     cuda_text,
     kernels_for,
     problems_in,
@@ -105,6 +106,7 @@ def problems_of(name, apart=True):
     return [p for p in found if '"taps_major"' in p or json.loads(p)["op"] == "backward"]
 
 
+@pytest.mark.hopper
 @every_layer
 def test_each_problem_left_for_the_kernel_has_a_configuration(name):
     problems = problems_of(name)
@@ -120,6 +122,7 @@ def test_each_problem_left_for_the_kernel_has_a_configuration(name):
         assert native().compile(best["source"], 90).startswith(b"\x7fELF")
 
 
+@pytest.mark.hopper
 @every_layer
 def test_each_kind_of_configuration_on_the_emulator(name):
     for text in problems_of(name, apart=name in ("odd_widths", "strided", "tf32_strided")):
@@ -131,6 +134,7 @@ def test_each_kind_of_configuration_on_the_emulator(name):
             calls.assert_solves(text, inputs, run_hopper(text, kernel, inputs), kernel["name"])
 
 
+@pytest.mark.hopper
 @pytest.mark.gpu
 @every_layer
 def test_every_configuration_on_the_gpu(name):
@@ -164,6 +168,7 @@ def linked_problems(name):
 every_linked_layer = pytest.mark.parametrize("name", JUNCTIONS)
 
 
+@pytest.mark.hopper
 @every_linked_layer
 def test_moments_and_junctions_on_the_emulator(name):
     for text in linked_problems(name):
@@ -172,6 +177,7 @@ def test_moments_and_junctions_on_the_emulator(name):
         calls.assert_solves(text, inputs, run_hopper(text, kernel, inputs), kernel["name"])
 
 
+@pytest.mark.hopper
 @pytest.mark.gpu
 @every_linked_layer
 def test_moments_and_junctions_on_the_gpu(name):
@@ -185,6 +191,7 @@ def test_layer(backend, case):
         case.check()
 
 
+@pytest.mark.hopper
 def test_a_forced_stencil_engine_keeps_the_calls_that_it_can_run():
     dense, strided = AWKWARD["square"], half((2, 16, 16, 3), (4, 4), 64, 2)
 
@@ -199,8 +206,10 @@ def test_a_forced_stencil_engine_keeps_the_calls_that_it_can_run():
 
 def test_many_per_example_gradients_are_one_call_without_copies_of_the_data(backend):
     step, inputs = per_example(33)
-    assert cuda_calls(step, *inputs) == dict.fromkeys(["fprop", "bias_grad", "dgrad", "wgrad"], 1)
-    assert '"copies":33' in problems_in(cuda_text(step, *inputs))[-1]
+    with as_if_on(90):
+        text = cuda_text(step, *inputs)
+    assert calls_in(text) == dict.fromkeys(["fprop", "bias_grad", "dgrad", "wgrad"], 1)
+    assert '"copies":33' in problems_in(text)[-1]
     found = jax.device_get(jax.jit(step)(*inputs))
     for i, (x, dy) in enumerate(zip(inputs[0], inputs[3])):
         EXAMPLE.compare([a[i] for a in found], EXAMPLE.expected(x, *inputs[1:3], dy), dy)
@@ -209,7 +218,8 @@ def test_many_per_example_gradients_are_one_call_without_copies_of_the_data(back
 @pytest.mark.gpu
 @pytest.mark.parametrize("workspace", [2**24, 2**20], ids=["one_round", "overlapping_rounds"])
 def test_the_engine_that_other_gpus_use_for_per_example_gradients(workspace):
-    problem = json.loads(problems_of("per_example")[-1])
+    with as_if_on(90):
+        problem = json.loads(problems_of("per_example")[-1])
     problem |= {"engine": "stacked", "workspace": workspace}
     text = json.dumps(problem)
     inputs, ((dw_shape, _),) = calls.random_inputs(text), calls.buffers(text)[1].values()

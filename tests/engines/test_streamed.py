@@ -12,6 +12,7 @@ from ..support.cases import Case
 from ..support.emulator import run_direct, run_streamed
 from ..support.platforms import assert_every_configuration_is_right, kernels_for
 
+pytestmark = pytest.mark.hopper
 HALF = {"dtype": "bfloat16"}
 AWKWARD = {
     "square": Case((3, 9, 17, 72), (3, 3), 136, activation="silu", **HALF),

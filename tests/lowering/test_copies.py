@@ -65,6 +65,7 @@ def test_copies_share_one_workspace():
         assert wanted <= int(slices) * int(share) < wanted + int(slices)
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(
     "case",
     [

@@ -130,19 +130,26 @@ REWRITTEN = {
 }
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(("case", "op", "expected"), REWRITTEN.values(), ids=REWRITTEN)
-def test_rewrite(backend, case, op, expected):
+def test_what_the_engines_are_given(case, op, expected):
+    with jax.enable_x64(case.dtype == "float64"), as_if_large():
+        problems = map(json.loads, problems_in(cuda_text(case.step, *case.inputs())))
+    problem = next(problem for problem in problems if problem["op"] == op)
+    assert {key: problem[key] for key in expected} == expected
+
+
+@pytest.mark.ampere
+@pytest.mark.parametrize("case", [case for case, *_ in REWRITTEN.values()], ids=REWRITTEN)
+def test_rewrite(backend, case):
     inputs = case.inputs()
     with jax.enable_x64(case.dtype == "float64"), as_if_large():
-        problems = map(json.loads, problems_in(cuda_text(case.step, *inputs)))
-        problem = next(problem for problem in problems if problem["op"] == op)
-        assert {key: problem[key] for key in expected} == expected
         judged = case if backend == "gpu" else case.but(precision="highest")
         run = case.but(implementation=None) if backend == "lax" else case
         judged.compare(jax.jit(run.step)(*inputs), case.expected(*inputs), inputs[3])
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", [pytest.param("bfloat16", marks=pytest.mark.ampere), "float16"])
 @pytest.mark.parametrize("name", [name for name in REWRITTEN if re.match("f|band|whole", name)])
 def test_folded_gradients_are_rounded_once(backend, name, dtype):
     case = REWRITTEN[name][0].but(dtype=dtype, activation="identity")

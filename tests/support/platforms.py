@@ -8,10 +8,10 @@ from pathlib import Path
 
 import jax
 
-from jax_cudnn_conv._model.architectures import ARCHITECTURES
-from jax_cudnn_conv._runtime import native
+from jax_cudnn_conv._runtime import architecture, native
 
 ON_GPU = jax.default_backend() == "gpu"
+ARCHITECTURE = architecture(jax.local_devices()[0])
 ROOT = Path(__file__).parents[2]
 KERNELS = {path.name: path for path in ROOT.glob("cuda/**/*.cu*")}
 
@@ -46,7 +46,7 @@ def kernels_for(problem, family, multiprocessors=132):
     if family == "stencil":
         return native().stencil_kernels(problem)
     kernels = getattr(native(), f"{family}_kernels")
-    return kernels(problem, multiprocessors, ARCHITECTURES[90].shared_bytes)
+    return kernels(problem, multiprocessors, ARCHITECTURE.shared_bytes)
 
 
 def assert_every_configuration_is_right(problem, family):

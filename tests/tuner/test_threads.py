@@ -16,7 +16,7 @@ from jax_cudnn_conv._runtime import native
 from ..support.cases import Case, assert_trees_close
 from ..support.platforms import cuda_text, problems_in
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.ampere]
 
 # Kinds of layer that cuDNN may spread over streams of its own. With one handle for all threads, or
 # with a tuner that captures, these tests fail or crash in the driver.

@@ -18,7 +18,7 @@ from ..support.blocks import as_block
 from ..support.cases import Case, as_if_large
 from ..support.platforms import KERNELS, cuda_text, finish, problems_in, run_python, start_python
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.ampere]
 STEPS = {"scale": "channel", "residual": "before", "activation": "leaky_relu"}
 
 
@@ -123,6 +123,7 @@ def test_an_engine_of_each_family_can_be_forced(case, op, families):
         assert op not in rows if name == "separate" else rows[op].engine == name
 
 
+@pytest.mark.hopper
 def test_an_engine_that_the_tuner_does_not_time_can_be_forced():
     case = Case((3, 19, 21, 64), (3, 3), 64, dtype="bfloat16")
     with as_if_large():
