@@ -2,6 +2,7 @@
 
 import faulthandler
 import traceback
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
-from ..support.cases import as_if_parts_were_large, assert_close, normal
+from ..support.cases import as_if_large, as_if_parts_were_large, assert_close, normal
 from ..support.norms import compiled
 from . import drawing
 
@@ -58,7 +59,8 @@ def check(seed):
 def run(seed):
     try:
         exact = jax.default_matmul_precision("highest")
-        with exact, jcc.options(autotune=False), as_if_parts_were_large():
+        size = as_if_large() if seed % 2 else nullcontext()
+        with exact, size, jcc.options(autotune=False), as_if_parts_were_large():
             check(seed)
     except Exception as error:
         error.add_note(f"To reproduce: python -m tests.programs --first {seed} --count 1")

@@ -195,6 +195,11 @@ def convolution(draw, h, scope):
         a, b = jnp.split(conv(h, wide) + scope.numbers[:8].astype(h.dtype), 2, -1)
         return draw.one_of(a, first(a)) * second(b)
 
+    def after_a_residual():
+        x = activation(draw, conv(jnp.sin(h), w) + h, scope)
+        y = convolution(draw, x, scope).reshape(CUBE)
+        return draw.one_of(y, y, y + x, y * x)
+
     def halved():
         window = draw.one_of(2, 3)
         pool = lax.reduce_window(h, -jnp.inf, lax.max, (1, window, window, 1), (1, 2, 2, 1), "SAME")
@@ -221,6 +226,7 @@ def convolution(draw, h, scope):
         cropped,
         shuffled,
         gated,
+        after_a_residual,
     )()
 
 
