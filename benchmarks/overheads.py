@@ -72,14 +72,15 @@ def memory(layers: Sequence[Layer]) -> None:
         print("\n".join(pool.map(line, layers)))
 
 
-def _train_step(layer: Layer, contender: str) -> tuple[Function, Any]:
+def _train_step(layer: Layer, contender: str) -> tuple[Any, Any]:
     inputs = [host_noise(t.shape, t.dtype, seed) for seed, t in enumerate(layer.types())]
-    return layer.step(contender, "train"), inputs
+    return jax.jit(layer.step(contender, "train")), inputs
 
 
 def first_call(layers: Sequence[Layer]) -> None:
     for layer in layers:
-        seconds = first_calls(partial(_train_step, layer))
+        stages = first_calls(partial(_train_step, layer))
+        seconds = {role: sum(times) for role, times in stages.items()}
         line = "first call: empty cache {cold:.2f} s, second process {warm:.2f} s, lax {lax:.2f} s"
         print(f"{layer.name:18} {line.format(**seconds)}", flush=True)
 
