@@ -11,6 +11,7 @@ import jax_cudnn_conv as jcc
 
 from ..support import reference_steps
 from ..support.cases import Case, normal
+from ..support.platforms import ARCHITECTURE
 
 FAMILIES = {
     "dense": Case((4, 14, 14, 64), (3, 3), 64),
@@ -119,7 +120,8 @@ def test_nan_stays_in_its_depthwise_channel(backend, implementation):
 
 @pytest.mark.parametrize("channels", [2, 8, 16, 24])
 def test_nan_stays_in_its_example_under_vmap(backend, channels):
-    x, w = normal(0, 8, 2, 9, 9, channels, dtype="bfloat16"), normal(1, 8, 3, 3, channels, channels)
+    dtype = "bfloat16" if "bfloat16" in ARCHITECTURE.tensor_cores else "float16"
+    x, w = normal(0, 8, 2, 9, 9, channels, dtype=dtype), normal(1, 8, 3, 3, channels, channels)
     x[3, 0, 4, 4, 0] = np.nan
 
     def step(x, w):
