@@ -11,7 +11,7 @@ from jax_cudnn_conv._runtime import native
 
 from ..support import calls, emulator, norms, reference, reference_steps
 from ..support.blocks import Block
-from ..support.cases import DTYPES, assert_close, normal
+from ..support.cases import DTYPES, assert_close, assert_sums_columns, normal
 from ..support.platforms import cuda_text, problems_in
 
 HALF = {"dtype": "bfloat16"}
@@ -110,6 +110,14 @@ def test_the_sums_of_a_norm(shape, dtype, result, by_sample):
         assert native().compile(native().pass_kernel(text, 1)["source"], 80).startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize(("rows", "channels"), [(256, 8), (1024, 4)])
+def test_sums_far_from_zero_keep_their_digits(rows, channels):
+    case = Block((1, rows, channels), (1,), channels, groups=channels, activation="relu")
+    (text,) = problems_of(case, "bias_grad")
+    inputs = {role: array + 1000 for role, array in calls.random_inputs(text).items()}
+    assert_sums_columns(emulator.run_pullback(text, inputs)["gradient0"], inputs["y"])
+
+
 def call_in(dtype):
     return problems_of(ODD.but(dtype=dtype, residual="before"), "fprop")[0]
 
@@ -128,6 +136,12 @@ def test_partial_sums_go_to_two_results_of_their_own_dtypes(rows, columns):
     found = emulator.sum_partials(call_in("bfloat16"), partials, 100, dtypes, columns)
     for totals, expected, dtype in zip(found, np.split(np.float64(partials).sum(0), [100]), dtypes):
         assert_close(totals, expected, dtype)
+
+
+def test_partial_sums_far_from_zero_keep_their_digits():
+    partials = normal(0, 32, 141) + 1000
+    found = emulator.sum_partials(call_in("float32"), partials, 100, ["float32"] * 2, 8)
+    assert_sums_columns(np.concatenate(found), partials)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])

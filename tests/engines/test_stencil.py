@@ -10,7 +10,7 @@ from jax_cudnn_conv._runtime import native
 
 from ..support import calls
 from ..support.blocks import as_block
-from ..support.cases import Case
+from ..support.cases import Case, assert_sums_columns
 from ..support.emulator import run_stencil
 from ..support.platforms import assert_every_configuration_is_right, compilable
 
@@ -104,6 +104,15 @@ def test_moments_on_the_emulator(name):
     text = with_moments(name)
     inputs, kernel = calls.random_inputs(text), native().stencil_kernels(text)[0]
     calls.assert_solves(text, inputs, run_stencil(text, kernel, inputs), kernel["name"])
+
+
+def test_moments_far_from_zero_keep_their_digits_on_the_emulator():
+    case = Case((1, 32, 32, 8), (3, 3), 8, groups=8, activation="identity")
+    text = calls.with_moments(problems_of(case)[0], "channel")
+    inputs = calls.random_inputs(text)
+    inputs["operand0"] += 1000
+    found = run_stencil(text, native().stencil_kernels(text)[0], inputs)
+    assert_sums_columns(found["moments"][0], found["y"])
 
 
 @pytest.mark.gpu

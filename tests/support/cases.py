@@ -28,6 +28,13 @@ def assert_close(found, expected, kind="float32", what="result", scale=0.0):
     assert error <= allowed, f"{what}: error {error:.3g} is above {allowed:.3g}"
 
 
+def assert_sums_columns(found, terms):
+    """In float32, within a unit in the last place as a mean, as a sum in pairs is."""
+    exact = np.float64(terms).reshape(-1, terms.shape[-1]).sum(0)
+    units = (found.ravel() - exact) / np.spacing(np.float32(exact))
+    assert np.sqrt(np.mean(units**2)) <= 1
+
+
 def assert_trees_close(found, expected, kind="float32"):
     jax.tree.map(lambda a, b: assert_close(a, b, kind), found, expected)
 

@@ -1,5 +1,6 @@
 // Small kernels that finish or prepare another's work. Constants: THREADS, TILE, MAX_TOTALS.
 #include "elements.cuh"
+#include "long_sum.cuh"
 
 struct Totals {
   void* address;
@@ -45,8 +46,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void sum_partials(const Real* p
   shared[threadIdx.x] = total;
   __syncthreads();
   if (threadIdx.x >= columns || column >= width) return;
-#pragma unroll 8
-  for (int slot = 1; slot < slots; ++slot) total += shared[slot * columns + threadIdx.x];
+  total = long_sum(shared + threadIdx.x, slots, columns);
   int run = unsigned(matrix) / matrices + (column >= split);
   int64 at = column < split ? int64(unsigned(matrix) % matrices) * split + column : column - split;
 #pragma unroll

@@ -4,6 +4,7 @@
 //
 // A thread keeps to one vector of columns. Rows are taken last to first: the end of the tensor is
 // what the previous kernel left in L2, and its start is what the next one reads first.
+#include "long_sum.cuh"
 #include "steps.cuh"
 
 // As RowLayout::Grid in pointwise.h.
@@ -154,11 +155,8 @@ void write_column_sums(const Place& place, const Real* sums, Real* partials) {
   int64 first_column = place.column - place.lane * VECTOR;
   Real* row = partials + (place.matrix * grid.row_blocks + place.row_block) * grid.period;
   int width = grid.lanes * VECTOR;
-  for (int i = threadIdx.x; i < width && first_column + i < grid.period; i += THREADS) {
-    Real total = 0;
-    for (int slot = 0; slot < place.slots; ++slot) total += shared[slot * width + i];
-    row[first_column + i] = total;
-  }
+  for (int i = threadIdx.x; i < width && first_column + i < grid.period; i += THREADS)
+    row[first_column + i] = long_sum(shared + i, place.slots, width);
   __syncthreads();
 }
 

@@ -1,6 +1,7 @@
 // The sums of stencil.cu that cross threads. Their order is fixed, so they are deterministic.
 #pragma once
 
+#include "long_sum.cuh"
 #include "stencil_shape.cuh"
 
 // Sums N values over the LANES neighbouring threads. While it can, each step halves the values that
@@ -42,11 +43,7 @@ void sum_over_slots(const float* values, Finish finish) {
     __syncthreads();
 #pragma unroll 1
     for (int item = threadIdx.x; item < min(AT_ONCE, N - first) * LANES; item += THREADS) {
-      float total = 0;
-#pragma unroll 8
-      for (int slot = 0; slot < SLOTS; ++slot) {
-        total += shared[item / LANES][slot * LANES + item % LANES];
-      }
+      float total = long_sum(shared[item / LANES] + item % LANES, SLOTS, LANES);
       finish(item % LANES, first + item / LANES, total);
     }
     __syncthreads();
