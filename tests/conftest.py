@@ -84,14 +84,16 @@ def backend(request):
         yield request.param
 
 
-@pytest.fixture(scope="module")
+# These two end with their test. Kept for a module, they would move its later tests to exact
+# products, or off the GPU.
+@pytest.fixture
 def gpu_lowering():
     """On the GPU if there is one, and with exact products."""
     with nullcontext() if ON_GPU else stand_in.installed(), jax.default_matmul_precision("highest"):
         yield
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def cpu_custom_calls():
     """The GPU's lowering on CPU devices, whether or not there is a GPU."""
     with stand_in.installed(), jax.default_device(jax.devices("cpu")[0]):

@@ -162,10 +162,11 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 @pytest.mark.parametrize("block", ["residual_blocks", "then_upsampled"])
 def test_transformations(gpu_lowering, block, name):
-    found, expected = (
-        compiled(partial(TRANSFORMATIONS[name], fn))(*inputs(8))
-        for fn in (jcc.accelerate(BLOCKS[block][0]), BLOCKS[block][0])
-    )
+    fn, _ = BLOCKS[block]
+    found = compiled(partial(TRANSFORMATIONS[name], jcc.accelerate(fn)))(*inputs(8))
+    # XLA's own cuDNN call fails for an ensemble of transposed layers.
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = compiled(partial(TRANSFORMATIONS[name], fn))(*inputs(8))
     assert_trees_close(found, expected, "float32")
 
 
