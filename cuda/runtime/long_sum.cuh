@@ -1,19 +1,18 @@
 // The sum of what a block's threads have left in shared memory.
 #pragma once
 
-// In short runs: one running total of hundreds of terms rounds away the mean of data far from zero.
+// A plain running total of hundreds of terms rounds away the mean of data far from zero, so what
+// each addition loses is kept beside it. Terms join in fours, which makes that cheap.
 template <typename Value>
 Value long_sum(const Value* first, int count, int stride) {
-  constexpr int RUN = 16;
-  Value total = 0;
-#pragma unroll 1
-  for (int start = 0; start < count; start += RUN) {
-    Value halves[2] = {};
-#pragma unroll
-    for (int i = 0; i < RUN; ++i) {
-      if (start + i < count) halves[i % 2] += first[(start + i) * stride];
-    }
-    total += halves[0] + halves[1];
+  auto term = [=](int i) { return i < count ? first[i * stride] : 0; };
+  Value total = 0, lost = 0;
+#pragma unroll 2
+  for (int i = 0; i < count; i += 4) {
+    Value four = (term(i) + term(i + 1)) + (term(i + 2) + term(i + 3));
+    Value sum = total + four, taken = sum - total;
+    lost += (total - (sum - taken)) + (four - taken);
+    total = sum;
   }
-  return total;
+  return lost == lost ? total + lost : total;  // An infinite total makes it NaN.
 }

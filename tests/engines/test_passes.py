@@ -144,6 +144,16 @@ def test_partial_sums_far_from_zero_keep_their_digits():
     assert_sums_columns(np.concatenate(found), partials)
 
 
+def test_partial_sums_keep_infinities():
+    partials = normal(0, 32, 8)
+    partials[3, :4], partials[20, 2:5] = (
+        (np.inf, -np.inf, np.inf, -np.inf),
+        (np.inf, np.inf, np.nan),
+    )
+    found, _ = emulator.sum_partials(call_in("float32"), partials, 5, ["float32"] * 2, 8)
+    np.testing.assert_array_equal(found, [np.inf, -np.inf, np.inf, np.nan, np.nan])
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 def test_transposes(dtype):
     text, array = call_in(dtype), normal(0, 3, 45, 72, dtype=dtype)

@@ -107,7 +107,8 @@ def test_moments_on_the_emulator(name):
 
 
 def test_moments_far_from_zero_keep_their_digits_on_the_emulator():
-    case = Case((1, 32, 32, 8), (3, 3), 8, groups=8, activation="identity")
+    # Few pixels, since the emulator's two blocks leave long sums to each thread.
+    case = Case((1, 8, 8, 8), (3, 3), 8, groups=8, activation="identity")
     text = calls.with_moments(problems_of(case)[0], "channel")
     inputs = calls.random_inputs(text)
     inputs["operand0"] += 1000

@@ -29,10 +29,10 @@ def assert_close(found, expected, kind="float32", what="result", scale=0.0):
 
 
 def assert_sums_columns(found, terms):
-    """In float32, within a unit in the last place as a mean, as a sum in pairs is."""
+    """In float32, nearly as the exact sums are rounded."""
     exact = np.float64(terms).reshape(-1, terms.shape[-1]).sum(0)
     units = (found.ravel() - exact) / np.spacing(np.float32(exact))
-    assert np.sqrt(np.mean(units**2)) <= 1
+    assert np.abs(units).max() <= 1
 
 
 def assert_trees_close(found, expected, kind="float32"):
