@@ -204,6 +204,7 @@ def test_xla_writes_no_concatenation_for_a_norm_and_its_shortcut(any_size):
     assert not re.findall(r"2,4,5,24\]", step.lower(A, B, W).compile().as_text())
 
 
+@pytest.mark.ampere
 def test_a_u_net_runs_its_large_bfloat16_layers_in_parts():
     def channels_of_calls(side, dtype):
         x = jax.ShapeDtypeStruct((16, side, side, 64), dtype)

@@ -194,6 +194,7 @@ def test_on_a_mesh(kind):
         np.testing.assert_allclose(np.float32(step(*args)[0]), np.float32(expected), atol=2**-4)
 
 
+@pytest.mark.ampere
 def test_every_call_keeps_the_options_after_their_block():
     @jax.jit
     def loss(*args):

@@ -251,6 +251,7 @@ def test_a_float32_bias_has_a_float32_gradient():
     np.testing.assert_array_equal(jax.jit(gradient)(variables)["params"]["bias"], 257)
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(("cast", "read_as"), [(True, "bfloat16"), (False, "float32")])
 def test_cudnn_is_given_a_rounded_bias_only_if_the_program_rounds_it(cast, read_as):
     x, w, bias = normal(0, 2, 8, 64, dtype=BF16), normal(1, 3, 64, 64, dtype=BF16), normal(2, 64)

@@ -132,6 +132,7 @@ def test_nan_stays_in_its_example_under_vmap(backend, channels):
         assert np.flatnonzero(np.isnan(np.float64(value)).reshape(8, -1).any(1)).tolist() == [3]
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(
     ("setting", "precision", "tf32"),
     [

@@ -43,6 +43,7 @@ def test_checkify_sees_a_nan_from_either_pass(backend, activation):
     assert "nan" in checked(0 * x, w, bias, np.full_like(dy, np.inf))[0].get()
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(
     ("precision", "tf32"),
     [

@@ -56,6 +56,7 @@ def test_complex_values_and_gradients(backend, case):
         assert_close([found.real, found.imag], [wanted.real, wanted.imag], "tf32")
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(
     ("channels", "keywords", "ours"),
     [

@@ -51,6 +51,7 @@ def test_a_sharded_batch_is_never_gathered(case, kind):
     assert results[0].sharding.spec[0] == results[1].sharding.spec[0] == "data"
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize("groups", [1, 4, 12])
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])

@@ -93,6 +93,7 @@ def large_ops(text):
     return found - {f"stablehlo.{op}" for op in free}
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize("steps", ["residual_before", "by_sample", "snake", "float32_parameters"])
 def test_the_steps_leave_no_pass_to_xla(steps):
     case = DENSE.but(**STEPS[steps])
@@ -100,6 +101,7 @@ def test_the_steps_leave_no_pass_to_xla(steps):
     assert large_ops(cuda_text(lambda *a: -case.layer(*a), *case.inputs()[:3]))
 
 
+@pytest.mark.ampere
 def test_float32_gradients_come_from_the_calls_themselves():
     case = DENSE.but(wide=("w", "operands", "y"), precision="default")
     problems = map(json.loads, problems_in(cuda_text(case.step, *case.inputs())))

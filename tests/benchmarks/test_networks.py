@@ -39,6 +39,7 @@ def test_a_network_keeps_its_size(name):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(carry.params)} == {"float32"}
 
 
+@pytest.mark.ampere
 def test_only_our_step_holds_our_calls(name):
     workload = networks.build(name, tiny=True)
     types = argument_types(workload)

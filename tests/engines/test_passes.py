@@ -48,6 +48,7 @@ def check_step_pass(text, scale=0.5):
     calls.assert_solves(text, inputs, emulator.run_step_pass(text, inputs, bare))
 
 
+@pytest.mark.ampere
 @every_block
 def test_the_epilogue_as_a_pass(name):
     for text in problems_of(BLOCKS[name], "fprop", "dgrad"):
@@ -55,6 +56,7 @@ def test_the_epilogue_as_a_pass(name):
             check_step_pass(text)
 
 
+@pytest.mark.ampere
 @every_block
 def test_the_pass_over_dy(name):
     for text in problems_of(BLOCKS[name], "bias_grad"):
@@ -62,6 +64,7 @@ def test_the_pass_over_dy(name):
         calls.assert_solves(text, inputs, emulator.run_pullback(text, inputs))
 
 
+@pytest.mark.ampere
 @every_block
 def test_the_direct_convolution(name):
     for text in problems_of(BLOCKS[name], "fprop", "dgrad", "wgrad"):

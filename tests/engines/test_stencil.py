@@ -68,6 +68,7 @@ def problems_of(case):
     return [p for p in calls.problems_of(case) if json.loads(p)["op"] != "bias_grad"]
 
 
+@pytest.mark.ampere
 @every_layer
 def test_each_pass_has_a_kernel(case):
     offered = {json.loads(p)["op"] for p in problems_of(case) if native().stencil_kernels(p)}

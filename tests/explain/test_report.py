@@ -181,6 +181,7 @@ def test_a_plan_inside_another_is_timed_once(monkeypatch, steps, runs, time):
     assert f"{time}.0 us, {time / report.floor:.2f}x their floor" in str(report)
 
 
+@pytest.mark.ampere
 @pytest.mark.gpu
 def test_a_tuned_step_has_its_card_its_times_and_its_lines():
     device = jax.devices()[0]

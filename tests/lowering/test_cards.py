@@ -56,6 +56,7 @@ def test_only_tf32_has_room_for_copies_and_only_where_cudnn_makes_them():
     assert not has_room(80, "bfloat16")
 
 
+@pytest.mark.ampere
 def test_an_export_has_room_for_an_a100():
     case = Case((64, 56, 56, 256), (3, 3), 256, precision="default")
     types = [jax.ShapeDtypeStruct(s, "float32") for s in (case.x, (3, 3, 256, 256), (256,))]

@@ -34,6 +34,7 @@ def test_one_by_one(backend, case):
         fuzz.ensemble(case)
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(
     ("changes", "groups"),
     [
@@ -48,6 +49,7 @@ def test_the_size_of_a_copy_decides(changes, groups):
     assert {p["groups"] for p in problems if p["op"] != "bias_grad"} == {groups}
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(("channels", "folded"), [(32, False), (16, False), (6, True)])
 def test_copies_that_make_good_groups_keep_their_pixels(channels, folded):
     case = LAYER.but(x=(2, 28, 28, channels), window=(4, 4), strides=2, features=32)
@@ -56,6 +58,7 @@ def test_copies_that_make_good_groups_keep_their_pixels(channels, folded):
     assert ((fprop["channels"], fprop["features"]) != (8 * channels, 8 * 32)) == folded
 
 
+@pytest.mark.ampere
 def test_copies_share_one_workspace():
     text = lowered(LAYER.but(x=(64, 32, 32, 16)), 60)
     asked = [json.loads(problem)["workspace"] for problem in problems_in(text)]

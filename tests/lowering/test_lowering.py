@@ -24,6 +24,7 @@ def problems(fn, *args):
     return {p["op"]: p for p in map(json.loads, problems_in(cuda_text(fn, *args)))}
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(
     ("argnums", "expected"),
     [((0, 1, 2), ["dgrad", "wgrad"]), (0, ["dgrad"]), (1, ["wgrad"]), (2, [])],
@@ -45,6 +46,7 @@ def test_depthwise_backward_is_one_call(bias):
     assert cuda_calls(case.step, *case.inputs()) == {"fprop": 1, "backward": 1}
 
 
+@pytest.mark.ampere
 def test_cudnn_leaves_our_kernels_out():
     case = DEPTHWISE.but(implementation="cudnn")
     found = problems(case.step, *case.inputs())
@@ -73,6 +75,7 @@ def test_grad_runs_the_custom_vjp_rule(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize("activation", ["sigmoid", "tanh", "relu", "silu", "gelu"])
 def test_what_is_saved_for_the_backward_pass(activation):
     case = DENSE.but(activation=activation, features=128)
@@ -91,6 +94,7 @@ def test_a_short_depthwise_window_is_recomputed_rather_than_saved():
     assert "saved_at" not in found["fprop"]
 
 
+@pytest.mark.ampere
 def test_conv_transpose_is_a_dgrad_with_its_epilogue():
     case = DENSE.but(transposed=True, strides=2, activation="relu")
     text = cuda_text(case.layer, *case.inputs()[:3])
@@ -99,6 +103,7 @@ def test_conv_transpose_is_a_dgrad_with_its_epilogue():
     assert problem["y_size"] == [16, 16]
 
 
+@pytest.mark.ampere
 def test_options_reach_the_backward_pass_and_jit_s_key():
     inputs = DENSE.inputs()[:3]
 
@@ -114,6 +119,7 @@ def test_options_reach_the_backward_pass_and_jit_s_key():
         assert problems(layer, *inputs)["fprop"]["engine"] == "direct"
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [

@@ -54,6 +54,7 @@ def checked(case, *specs):
     return found
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize("name", SPATIAL)
 def test_halos_are_exchanged(name):
     found = checked(SPATIAL[name], ROWS, P(), ROWS)

@@ -170,6 +170,7 @@ def test_folded_gradients_are_rounded_once(backend, name, dtype):
             np.testing.assert_array_equal(np.float64(value), np.float64(exact.astype(value.dtype)))
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize("name", REWRITTEN)
 def test_steps_come_through_a_rewrite(cpu_custom_calls, name):
     steps = {"bias": "sample", "scale": "channel", "residual": "before", "input_activation": "elu"}

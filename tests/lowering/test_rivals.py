@@ -92,6 +92,7 @@ def test_a_gates_layers_are_sums_in_xla(backend, case):
     fuzz.ensemble(case)
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(
     "changes", [{"x": (5, 1, 2, 24)}, {"x": (256, 1, 1, 2048), "features": 128}]
 )

@@ -20,6 +20,7 @@ from ..support.platforms import KERNELS, compilable, run_python
 TRIAL = '#define ELEMENT bfloat16\n#include "trial.cu"'
 
 
+@pytest.mark.ampere
 @pytest.mark.parametrize(
     ("capability", "dtype"), list(zip(ARCHITECTURES, cycle(["float16", "bfloat16", "float32"])))
 )
