@@ -100,13 +100,16 @@ def _inputs(layer: Layer, dtype: str, devices: Sequence[jax.Device]) -> list[Arr
     types = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
     shapes.append(jax.eval_shape(layer.in_lax, *types).shape)
     mesh, random = Mesh(np.array(devices), "batch"), np.random.default_rng(0)
-    scales, axes = (1, prod(w[:-1]) ** -0.5, 1, 1), ("batch", None, None, "batch")
+    x_values, w_values, bias, dy = (random.standard_normal(shape, np.float32) for shape in shapes)
+    w_values *= prod(w[:-1]) ** -0.5
+    # Or one feature's bias gradient may cancel by chance, and its rounding look like a fault.
+    dy += 8 * prod(dy.shape[:-1]) ** -0.5
     return [
         jax.device_put(
-            (scale * random.standard_normal(shape, np.float32)).astype(jnp.dtype(dtype)),
+            values.astype(jnp.dtype(dtype)),
             NamedSharding(mesh, PartitionSpec(axis)) if len(devices) > 1 else devices[0],
         )
-        for shape, scale, axis in zip(shapes, scales, axes)
+        for values, axis in ((x_values, "batch"), (w_values, None), (bias, None), (dy, "batch"))
     ]
 
 

@@ -29,6 +29,12 @@ def test_the_installation_check_fails_on_a_mismatch(monkeypatch, capsys):
     assert "FAILED" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("batch", [4, 5])
+def test_a_lone_bias_gradient_does_not_cancel_into_a_mismatch(gpu_lowering, batch):
+    layer = layers.Layer("one feature", (batch, 32, 32, 32), (1, 1), 1)
+    assert layers.measure(layer, "bfloat16", jax.devices()[:1]).errors["dbias"] < 2**-7
+
+
 @pytest.mark.parametrize("layer", layers.LAYERS, ids=lambda layer: layer.name)
 def test_both_sides_of_the_report_have_one_shape(layer):
     w = (*layer.window, layer.x[-1] // layer.groups, layer.features)
