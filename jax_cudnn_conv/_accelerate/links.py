@@ -22,6 +22,7 @@ from .dataflow import REACH, Dataflow
 from .equations import dtype_of, is_on_explicit_mesh, is_view, shape_of, var_like
 from .frames import Frame
 from .layer import Layer, Making, operands_of
+from .modes import mode
 from .prologue import before_views
 from .sources import Source
 from .views import View
@@ -149,7 +150,7 @@ def _activation_after_residual(layer: Layer) -> Step | None:
         and prod(layer.shape) in (prod(shape_of(atom)) for atom in operands_of(adds))
         and prod(layer.shape) // features >= problem.LARGE_PIXELS
         and prod(shape_of(layer.rhs)) * layer.dtype.itemsize <= _MAX_RESIDENT_BYTES
-        and _runtime.architecture(jax.local_devices()[0]).tma_and_wgmma
+        and (mode.value.architecture or _runtime.architecture(jax.local_devices()[0])).tma_and_wgmma
     )
     return activation if fits else None
 

@@ -1,10 +1,12 @@
-"""How `compare` and `explain` steer the `accelerate` calls inside the function that they trace."""
+"""How `compare`, `explain` and `plan` steer the `accelerate` calls in the function they trace."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 from jax.extend.core import Var
+
+from .._model.architectures import Architecture
 
 
 class Note(NamedTuple):
@@ -20,6 +22,7 @@ class Mode:
     met: bool = False  # Set by an `accelerate` that was told not to route.
     notes: dict[str, Note] | None = None  # If they are wanted, by the scope of each layer.
     names: dict[Var, str] = field(default_factory=dict)  # Of the arguments.
+    architecture: Architecture | None = None  # To plan for, in place of the first device's.
 
 
 # A user context is part of jit's cache key, so a new mode is never given an earlier trace.

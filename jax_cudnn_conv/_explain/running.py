@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from .._accelerate.capture import Captured
 from .._accelerate.modes import Mode, mode
 from .._api.tracing import ARRAYS
+from .._model.architectures import architecture_of
 from .._primitives.sharded import recording
 from .._runtime import architecture, is_nvidia
 from .calls import planned_rows, tuned_rows
@@ -54,12 +55,13 @@ def plan(card: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Rep
             capability such as "sm_86", which gives no floors.
         fn: called as `fn(*args, **kwargs)`. A `jax.ShapeDtypeStruct` may stand for any array.
     """
-    target = Target(card_named(card), planned_rows)
-    with mode(Mode(notes={})):
+    named_card = card_named(card)
+    target = Target(named_card, planned_rows)
+    with mode(Mode(notes={}, architecture=architecture_of(named_card.capability))):
         traced, program = _trace("plan", fn, args, kwargs)
         shardings = [getattr(x, "sharding", None) for x in traced.inputs]
         devices = max((each.num_devices for each in shardings if each), default=1)
-        return Report(_rows(program, traced.inputs, target, devices), target.card, planned=True)
+        return Report(_rows(program, traced.inputs, target, devices), named_card, planned=True)
 
 
 def _trace(caller: str, fn: Any, args: Any, kwargs: Any) -> tuple[Captured, Any]:

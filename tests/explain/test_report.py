@@ -16,6 +16,7 @@ from jax_cudnn_conv._explain.cards import CARDS, card_named, card_of
 
 from ..accelerate.test_accelerate import KEY, W, X, conv
 from ..support import norms
+from ..support.cards import as_if_on
 
 
 def types(*shapes):
@@ -88,6 +89,18 @@ def test_the_plan_follows_the_card():
     assert ampere.shapes[1] != LARGE[1].shape
     assert ampere.floor == pytest.approx(LARGE_FLOPS / 312e6)
     assert jcc.plan("sm_80", jcc.conv, *LARGE).floor is None
+
+
+@pytest.mark.parametrize("local", [80, 90])
+@pytest.mark.parametrize(("card", "reader"), [("H100", "backward"), ("A100", "bias_grad")])
+def test_and_not_the_local_one_in_what_it_fuses(local, card, reader):
+    def loss(x, w):
+        return conv(jax.nn.elu(conv(jnp.sin(x), w) + x), -w).sum()
+
+    with as_if_on(local):
+        report = jcc.plan(card, jax.grad(jcc.accelerate(loss), (0, 1)), *LARGE)
+    _, backward = (row for row in report if any("elu" in step for step in row.fused))
+    assert backward.operation == reader
 
 
 def test_a_layer_that_an_older_card_leaves_to_lax_says_so():
