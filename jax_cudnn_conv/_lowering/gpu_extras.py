@@ -1,6 +1,5 @@
 """A convolution with the moments or the gate of its result, as one call on an NVIDIA GPU."""
 
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from .custom_call import custom_call, describe_steps
 from .fusing import gates_as_it_writes, sums_as_it_writes, takes_prologue
 from .lax_steps import Operands, apply_prologue
 from .rewrites import REWRITES
-from .rewrites.restatement import is_view
+from .rewrites.restatement import is_view, restate
 from .route import families_with_gate
 from .slicing import Slicing, slice_up
 
@@ -87,20 +86,11 @@ def _as_one_call(
     for rewrite in REWRITES:
         if not (restatement := rewrite(problem)):
             continue
-        inner, before = problem.but(geometry=restatement.geometry), problem.result_shape
-        after = inner.result_shape
+        before, after = problem.result_shape, restatement.geometry.shape(problem.result)
         kept = (*before[:2], before[-1]) == (*after[:2], after[-1])
         if not (kept and is_view(getattr(restatement, problem.result), before)):
             return None
-        maps = [getattr(restatement, role) for role in problem.operands]
-        if problem.prologue and not is_view(maps[0], a.shape):
-            problem, a, w = apply_prologue(problem, a, w)
-        steps = tuple(replace(s, by_line=s.by_line and before == after) for s in problem.epilogue)
-        problem, a, w = problem.but(geometry=inner.geometry, epilogue=steps), maps[0](a), maps[1](w)
-        operands = [
-            x if x is None else x.reshape(step.operand_shape(after))
-            for step, x in zip(steps, operands)
-        ]
+        problem, a, w, operands = restate(problem, restatement, a, w, operands)
     if not takes_prologue(problem):
         problem, a, w = apply_prologue(problem, a, w)
     slicing = slice_up(problem, devices)

@@ -64,6 +64,18 @@ def run_restated(
 
         return run_until(fused, problem, a, b, operands, restated)
 
+    results = convolve(*restate(problem, restatement, a, b, operands))
+    return [
+        map_back(map_result, problem.result_shape, result).astype(problem.result_dtype)
+        for result in results
+    ]
+
+
+def restate(
+    problem: Problem, restatement: Restatement, a: Array, b: Array, operands: Operands
+) -> tuple[Problem, Array, Array, Operands]:
+    """The new problem and its operands. The restatement must have a map for each of those."""
+    map_result, map_bias = getattr(restatement, problem.result), restatement.bias_of(problem.result)
     source = problem.prologue_of
     if problem.prologue and not is_view(
         getattr(restatement, source), problem.geometry.shape(source)
@@ -83,11 +95,8 @@ def run_restated(
         inner = inner.but(epilogue=tuple(replace(step, by_line=False) for step in inner.epilogue))
     if problem.op == "wgrad" and restatement.repeats_weights:
         inner = inner.with_wide_dw()
-    results = convolve(inner, a, b, list(map(map_operand, extents, operands)))
-    return [
-        map_back(map_result, problem.result_shape, result).astype(problem.result_dtype)
-        for result in results
-    ]
+    extents = (step.extent for step in problem.epilogue)
+    return inner, a, b, list(map(map_operand, extents, operands))
 
 
 def run_until(
