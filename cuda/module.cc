@@ -14,8 +14,10 @@
 #include "engines/stencil/config.h"
 #include "runtime/disk_cache.h"
 #include "runtime/kernel.h"
+#include "tuner/ahead.h"
+#include "tuner/families.h"
 #include "tuner/plans.h"
-#include "tuner/tuner.h"
+#include "tuner/search.h"
 #include "xla/handlers.h"
 
 namespace jcc {
@@ -62,6 +64,12 @@ auto buffer_shapes(const std::string& text) {
   for (const Operand& input : problem.inputs()) shapes.first.push_back(input.shape);
   for (const Operand& output : problem.outputs()) shapes.second.push_back(output.shape);
   return shapes;
+}
+
+std::vector<std::string> family_names(const std::string& problem) {
+  std::vector<std::string> names;
+  for (const Family* family : families_of(Problem::parse(problem))) names.push_back(family->name);
+  return names;
 }
 
 auto survey_engines(const std::string& problem, const std::string& prefix) {
@@ -153,7 +161,7 @@ py::dict pass_kernel(const std::string& text, int most_row_blocks) {
   Problem problem = Problem::parse(text);
   RowLayout layout(problem);
   layout.grid.row_blocks = std::min(layout.grid.row_blocks, most_row_blocks);
-  return py::dict("source"_a = layout.source(problem).text(), "grid"_a = bytes_of(layout.grid),
+  return py::dict("source"_a = pass_source(problem).text(), "grid"_a = bytes_of(layout.grid),
                   "blocks"_a = layout.blocks(), "matrices"_a = layout.matrices,
                   "partials"_a = layout.grid.row_blocks * layout.grid.period);
 }
@@ -208,6 +216,7 @@ PYBIND11_MODULE(_native, m) {
   m.def("set_kernel_folder", set_kernel_folder);
   m.def("imitate", Device::imitate);
   m.def("wait_for_planning", wait_for_planning, WithoutGil());
+  m.def("compile_ahead", compile_ahead);
   m.def("library", library);
   m.def("steps", steps);
   m.def("cache_folder", disk_cache::folder);
@@ -218,6 +227,8 @@ PYBIND11_MODULE(_native, m) {
   // For tests and benchmarks.
   m.def("upgraded", [](const std::string& problem) { return Problem::parse(problem).json(); });
   m.def("buffer_shapes", buffer_shapes);
+  m.def("families", family_names);
+  m.def("wait_for_compiling_ahead", wait_for_compiling_ahead, WithoutGil());
   m.def("survey", survey_engines, "problem"_a, "prefix"_a = "", WithoutGil());
   m.def("cudnn_engines", cudnn_engines);
   m.def("erratum_source", erratum_source);

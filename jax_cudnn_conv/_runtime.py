@@ -93,3 +93,9 @@ def require_native_on_gpu() -> None:
     """A machine without a GPU may lower for one, as `jax.export` does, with no native module."""
     if not has_native() and is_nvidia(jax.local_devices()[0]):
         native()
+
+
+def compile_ahead(problem: str) -> None:
+    """Starts on a call's kernels, so that they compile while XLA compiles the rest."""
+    if is_nvidia(device := jax.local_devices()[0]):
+        native().compile_ahead(device.local_hardware_id, problem)

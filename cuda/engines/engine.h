@@ -8,6 +8,7 @@
 
 #include "problem/problem.h"
 #include "runtime/device.h"
+#include "runtime/kernel.h"
 
 namespace jcc {
 
@@ -29,7 +30,7 @@ class Engine {
 };
 
 enum class Tier {
-  kTimed,     // Tried for every problem.
+  kTimed,     // The first is the rule's choice, and the others are its rivals.
   kFallback,  // Tried when nothing above works.
   kLastResort
 };
@@ -38,6 +39,9 @@ struct Candidate {
   std::string name;  // "family:variant"
   Tier tier;
   std::function<std::unique_ptr<Engine>()> build;  // Throws the reason if it cannot.
+  std::vector<KernelSource> kernels;               // Ours, which building compiles.
+  std::vector<Problem> parts;                      // The problems that building plans.
+  double effort = parts.empty() ? 1 : 2;           // To build it, where a kernel takes 1.
 };
 
 inline bool starts_with(const std::string& text, const std::string& prefix) {

@@ -111,6 +111,7 @@ struct Problem {
   bool strided() const { return axes[0].stride > 1 || axes[1].stride > 1 || axes[2].stride > 1; }
   // Whether a launch takes about as long as its work, so that engines differ little.
   bool small() const;
+  bool timed() const { return autotune && !deterministic; }
   bool on_tensor_cores() const { return item_size() == 2 || (dtype == Dtype::kFloat32 && tf32); }
   bool depthwise() const { return groups == channels; }
   bool forward() const { return op == Op::kFprop || op == Op::kDgrad; }

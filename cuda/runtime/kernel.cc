@@ -157,6 +157,8 @@ std::string compile(const std::string& source, int architecture, bool as_ptx) {
   for (const std::string& option : target.options) key += " " + option;
   key += " sources " + kernel_sources_fingerprint() + "\n" + source;
   if (auto code = disk_cache::load(key)) return *code;
+  disk_cache::Claim claim(key);
+  if (auto code = disk_cache::load(key)) return *code;  // Another thread has just compiled it.
   std::string code = run_nvrtc(source, target);
   disk_cache::store(key, code);
   return code;

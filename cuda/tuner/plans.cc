@@ -7,6 +7,7 @@
 
 #include "runtime/compile_slot.h"
 #include "runtime/tasks.h"
+#include "tuner/ahead.h"
 #include "tuner/tuner.h"
 
 namespace jcc {
@@ -83,6 +84,7 @@ Pending request(Device& device, std::string_view problem) {
 void start_announced() {
   Registry& r = registry();
   if (std::shared_lock lock(r.mutex); r.announced.empty()) return;
+  stop_compiling_ahead();
   std::unique_lock lock(r.mutex);
   // Each problem once first: its other devices would hold planners idle while it is tuned.
   std::set<std::string_view> started;
@@ -146,6 +148,8 @@ const Plan* finished_plan(const Device* device, std::string_view problem) {
 }
 
 void wait_for_planning() {
+  stop_compiling_ahead();
+  wait_for_compiling_ahead();
   std::vector<Pending> all;
   {
     std::shared_lock lock(registry().mutex);

@@ -11,7 +11,7 @@ namespace jcc {
 namespace {
 
 // Raise it when an engine's name or saved form changes meaning, or when old choices would be poor.
-constexpr int kTunerRevision = 5;
+constexpr int kTunerRevision = 6;
 
 }  // namespace
 

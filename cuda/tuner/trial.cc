@@ -12,18 +12,29 @@ namespace jcc {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int64_t kMaxSamples = 1 << 17;
-constexpr int64_t kMinSamples = 64;
-// Bounds the products that the reference works through.
-constexpr int64_t kReferenceTerms = int64_t{1} << 27;
+constexpr int64_t kMaxSamples = DirectEngine::kMaxSamples;
 constexpr double kMomentsTolerance = 0x1p-12;  // Both sides sum the same values in float32.
 constexpr double kLargestGateFactor = 4;       // Each half multiplies the other's error.
 constexpr int kMaxLaps = 6;
 constexpr double kHeadStartPerRun = 50;  // Microseconds: about what queuing a run takes at most.
 constexpr double kLongLap = 10000;       // Microseconds: one lap this long is enough.
 
+KernelSource trial_source(Dtype dtype) { return {"trial.cu", dtype}; }
+
 const Module& trial_module(Device& device, Dtype dtype) {
-  return Module::shared(device, KernelSource("trial.cu", dtype));
+  return Module::shared(device, trial_source(dtype));
+}
+
+std::unique_ptr<Engine> make_reference(Device& device, const Problem& p) {
+  if (p.op == Op::kBackward) return make_backward_reference(device, p);
+  return std::make_unique<DirectEngine>(device, p, true);
+}
+
+// The elements of an output that the reference writes, at most.
+int64_t samples_of(const Problem& p, Role output) {
+  if (p.op != Op::kBackward) return DirectEngine::samples(p);
+  if (output == kDx) return DirectEngine::samples(p.input_gradient());
+  return output == kDw ? DirectEngine::samples(p.linear(Op::kWgrad)) : kMaxSamples;
 }
 
 // The error allowed, relative to an output's size plus the typical one's.
@@ -64,15 +75,20 @@ void Trial::require_room(Device& device, const Problem& problem) {
   device.require_free_memory(bytes_needed(problem));
 }
 
-void Trial::prepare(Device& device, const Problem& problem) {
+std::vector<KernelSource> Trial::kernels(const Problem& problem) {
+  std::vector<KernelSource> all = problem.op == Op::kBackward
+                                      ? backward_reference_sources(problem)
+                                      : std::vector{DirectEngine::source(problem)};
+  if (problem.has(kMoments)) all.push_back(moments_source(problem));
   for (const auto& ports : {problem.input_ports, problem.output_ports}) {
-    for (const Port& port : ports) trial_module(device, port.dtype);
+    for (const Port& port : ports) all.push_back(trial_source(port.dtype));
   }
-  if (problem.op == Op::kBackward) {
-    make_separate_backward(device, problem);
-  } else {
-    DirectEngine(device, problem);
-  }
+  return all;
+}
+
+void Trial::prepare(Device& device, const Problem& problem) {
+  for (const KernelSource& source : kernels(problem)) Module::shared(device, source);
+  make_reference(device, problem);
   if (problem.has(kMoments)) make_moments_pass(device, problem);
 }
 
@@ -149,28 +165,24 @@ Trial::Lap Trial::lap(const Engine& engine, int repeats, double head_start) {
   return {1000.0 * milliseconds, queuing.count()};
 }
 
-double Trial::time(const Engine& engine, int repeats) {
+double Trial::time(const Engine& engine, int repeats, double hopeless) {
   double best = INFINITY, head_start = kHeadStartPerRun * (repeats + 2);
   for (int laps = 0, fair = 0; laps < kMaxLaps && fair < (best < kLongLap ? 2 : 1); ++laps) {
     auto [running, queuing] = lap(engine, repeats, head_start);
     best = std::min(best, running);
     // A lap is too long by no more than the host was late.
-    if (queuing - head_start < 0.01 * running) ++fair;
+    double late = std::max(0.0, queuing - head_start);
+    if (running - late > hopeless * repeats) break;
+    if (late < 0.01 * running) ++fair;
     head_start = 2 * std::min(head_start, queuing);
   }
   return best / repeats;
 }
 
-int64_t Trial::most_samples() const {
-  int64_t affordable =
-      problem_.op == Op::kBackward ? kMaxSamples : kReferenceTerms / DirectEngine::terms(problem_);
-  return std::clamp(affordable, kMinSamples, kMaxSamples);
-}
-
 Trial::Values Trial::read_outputs() {
   Values values;
   for (const Operand& output : problem_.outputs()) {
-    int64_t count = std::min(output.elements(), most_samples());
+    int64_t count = std::min(output.elements(), samples_of(problem_, output.role));
     Kernel gather = trial_module(device_, output.dtype).kernel("gather");
     gather.launch(stream_, ceil_div(count, kThreads), kThreads, buffers_[output.role], gathered_,
                   output.elements(), count);
@@ -188,13 +200,12 @@ Trial::Values Trial::outputs_of(const Engine& engine) {
 }
 
 Trial::Values Trial::reference() {
-  if (problem_.op == Op::kBackward) return outputs_of(*make_separate_backward(device_, problem_));
   if (problem_.has(kMoments)) {
     // Those of the result that the engine has just written, which rounds in its own way.
     make_moments_pass(device_, problem_)->run(stream_, buffers_);
   }
   poison_outputs(kMoments);
-  DirectEngine(device_, problem_).run_samples(stream_, buffers_, most_samples());
+  make_reference(device_, problem_)->run(stream_, buffers_);
   return read_outputs();
 }
 

@@ -1,6 +1,7 @@
 // Times and checks engines on private buffers of random data: XLA's may alias live inputs.
 #pragma once
 
+#include <cmath>
 #include <list>
 
 #include "engines/engine.h"
@@ -17,6 +18,7 @@ class Trial {
 
   // Throws OutOfMemory unless there is room for a trial, which makes its candidates worth building.
   static void require_room(Device& device, const Problem& problem);
+  static std::vector<KernelSource> kernels(const Problem& problem);
   // Compiles what a trial needs, and must come first: planning a reference takes turns on the
   // device.
   static void prepare(Device& device, const Problem& problem);
@@ -25,8 +27,8 @@ class Trial {
   Trial(Device& device, const Problem& problem);
   ~Trial();
 
-  // Microseconds a run on the device.
-  double time(const Engine& engine, int repeats);
+  // Microseconds a run on the device. Beyond `hopeless`, they are only rough.
+  double time(const Engine& engine, int repeats, double hopeless = INFINITY);
   // Compares outputs, poisoned beforehand, with an independent engine's: all of a small problem's
   // and a sample of a large one's.
   Verdict check(const Engine& engine);
@@ -43,7 +45,6 @@ class Trial {
   bool handles_nan_in(const Engine& engine, const Operand& input, int64_t channel);
   void poison_outputs(Role spared = kRoleCount);
   Lap lap(const Engine& engine, int repeats, double head_start);
-  int64_t most_samples() const;
   Values read_outputs();
   Values outputs_of(const Engine& engine);
   Values reference();

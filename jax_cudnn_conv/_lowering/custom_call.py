@@ -16,7 +16,7 @@ from jax.interpreters import batching, mlir
 from .._model.dtypes import VECTOR_BYTES
 from .._model.geometry import ceil_div
 from .._model.steps import Steps
-from .._runtime import FORMAT_VERSION, TARGETS, require_native_on_gpu
+from .._runtime import FORMAT_VERSION, TARGETS, compile_ahead, require_native_on_gpu
 
 NORM_OPS = ("norm", "norm_backward")
 
@@ -79,6 +79,8 @@ def _batch(
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, problem: str, types: Any) -> Any:
     require_native_on_gpu()
+    if not ctx.module_context.lowering_parameters.for_export:
+        compile_ahead(problem)
     fields, slices = json.loads(problem), ctx.avals_in[0].shape[0]  # type: ignore[attr-defined]
     # A device's slices run one after another, and pool their shares of one workspace.
     share = ceil_div(max(fields["workspace"], 1), ceil_div(slices, devices_to_share(ctx)))

@@ -53,7 +53,7 @@ class Route(NamedTuple):
     stencil: bool  # It keeps its shape for stencil.cu.
     hopper: bool  # Its weights are few enough for hopper.cu to beat any folded form in cuDNN.
     copies_apart: bool  # A wgrad's copies stay in the batch, for hopper.cu.
-    families: tuple[str, ...]  # In the order of preference when nothing is timed.
+    families: tuple[str, ...]  # The one that it is stated for comes first.
 
     @property
     def ours(self) -> bool:
@@ -74,10 +74,6 @@ def route(problem: Problem) -> Route:
         outsiders = ("hopper",) * problem.large + ("streamed",)
     cudnn = _CUDNN * (problem.dtype.name in problem.architecture.cudnn_dtypes)
     families = (*lead, *_COMPOSED, *cudnn, *outsiders, "direct")
-    if outsiders and (problem.options.deterministic or not problem.options.autotune):
-        # Ours usually beat the first of cuDNN's bare plans, and a pass for the steps after it.
-        first = ("hopper",) * (problem.large and bool(problem.epilogue))
-        families = tuple(dict.fromkeys((*first, *_COMPOSED[:-1], "streamed", *families)))
     return Route(stencil, hopper, apart, families)
 
 

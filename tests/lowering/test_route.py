@@ -7,7 +7,7 @@ from jax import lax
 from jax_cudnn_conv._lowering.route import route
 from jax_cudnn_conv._model.architectures import ARCHITECTURES, architecture_of
 from jax_cudnn_conv._model.geometry import Axis, Geometry
-from jax_cudnn_conv._model.options import current_options, options
+from jax_cudnn_conv._model.options import current_options
 from jax_cudnn_conv._model.problem import Problem
 
 
@@ -34,14 +34,3 @@ def test_the_weights_must_fit_the_rows_shared_memory():
 def test_a_card_without_a_row_takes_the_one_before():
     assert architecture_of(87) is ARCHITECTURES[86]
     assert architecture_of(121) is ARCHITECTURES[120]
-
-
-@pytest.mark.parametrize("option", [{"autotune": False}, {"deterministic": True}])
-def test_the_streamed_kernel_leads_cudnn_only_when_nothing_is_timed(option):
-    def leads():
-        families = route(problem(512)).families
-        return families.index("streamed") < families.index("cudnn")
-
-    assert not leads()
-    with options(**option):
-        assert leads()

@@ -1,7 +1,8 @@
 // Takes the place of the CUDA driver, with eight like cards whose kernels do nothing. Every output
 // reads as zeros, so every engine is right, and times are random, so no two tunings need agree.
 //
-// CAPABILITY sets the cards' architecture, and LAP_MICROSECONDS how long each timing takes.
+// CAPABILITY sets the cards' architecture, LAP_MICROSECONDS how long each timing takes, and
+// RUN_MICROSECONDS what it reads. Their memory is as fast as an H100's.
 #include <unistd.h>
 
 #include <atomic>
@@ -50,10 +51,12 @@ int cuMemcpyDtoHAsync_v2(void* to, intptr_t, size_t bytes) { return memset(to, 0
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) { return give(blocks, 4); }
 
 int cuDeviceGetAttribute(int* value, int attribute) {
-  constexpr int kMajor = 75, kMinor = 76, kSharedBytes = 97;
+  constexpr int kMajor = 75, kMinor = 76, kSharedBytes = 97, kMemoryKilohertz = 36, kBusBits = 37;
   int capability = setting("CAPABILITY", 90);
   if (attribute == kMajor) return give(value, capability / 10);
   if (attribute == kMinor) return give(value, capability % 10);
+  if (attribute == kMemoryKilohertz) return give(value, 2619000);
+  if (attribute == kBusBits) return give(value, 5120);
   return give(value, attribute == kSharedBytes ? 227 << 10 : 128);
 }
 
@@ -64,7 +67,8 @@ int cuModuleLoadData(intptr_t* module, const char* code) {
 int cuEventElapsedTime(float* milliseconds) {
   ++laps[contexts.back() - 1];
   usleep(setting("LAP_MICROSECONDS", 0));
-  return give(milliseconds, 0.1 + std::random_device()() % 1000 / 2000.0);
+  return give(milliseconds,
+              setting("RUN_MICROSECONDS", 100 + std::random_device()() % 500) / 1000.0);
 }
 
 #define SUCCEEDS(function) \

@@ -40,8 +40,10 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
   std::vector<Candidate> list;
   for (const BandedConfig& config :
        banded_configs(problem, device.multiprocessors, device.shared_bytes)) {
-    list.push_back({config.name(), Tier::kTimed,
-                    [&device, config] { return std::make_unique<BandedEngine>(device, config); }});
+    list.push_back({config.name(),
+                    Tier::kTimed,
+                    [&device, config] { return std::make_unique<BandedEngine>(device, config); },
+                    {config.source()}});
   }
   return list;
 }

@@ -55,8 +55,11 @@ class Gating : public Engine {
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
   if (!problem.has(kGated) || !problem.prologue.empty()) return {};  // `split` comes first.
   if (problem.workspace < front_bytes(problem)) return {};
-  return {{"gating", Tier::kTimed,
-           [&device, problem] { return std::make_unique<Gating>(device, problem); }}};
+  return {{"gating",
+           Tier::kTimed,
+           [&device, problem] { return std::make_unique<Gating>(device, problem); },
+           {gate_source(problem)},
+           {convolution_part(device, problem)}}};
 }
 
 }  // namespace

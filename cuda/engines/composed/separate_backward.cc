@@ -1,5 +1,10 @@
 #include "engines/composed/separate_backward.h"
 
+#include <list>
+#include <map>
+
+#include "engines/direct/engine.h"
+#include "engines/passes/pointwise.h"
 #include "engines/plan.h"
 
 namespace jcc {
@@ -44,28 +49,58 @@ Problem weight_gradient_part(const Problem& backward) {
 }
 
 // stencil.cu's one pass always wins for these, and tuning the parts would triple the compiling.
-bool only_checks_another(Device& device, const Problem& p) {
+bool stencil_wins(Device& device, const Problem& p) {
   Rejections ignored;
   bool likely = p.small() || (p.depthwise() && p.groups > 1 && p.taps() <= 25);
   return likely && p.offers(kStencilFamily.name) &&
          !kStencilFamily.candidates(device, p, ignored).empty();
 }
 
+enum Part { kValuesAgain, kPullback, kInputGradient, kWeightGradient, kPartCount };
+using Parts = std::map<Part, Problem>;
+
+Parts parts_of(const Problem& p) {
+  Parts parts = {{kWeightGradient, weight_gradient_part(p)}};
+  if (p.writes()) parts[kInputGradient] = input_gradient_part(p);
+  if (p.recomputes()) parts[kValuesAgain] = for_parts(p).linear(Op::kFprop);
+  if (p.has_activation() || p.sums_bias()) parts[kPullback] = pullback_part(p);
+  return parts;
+}
+
+Parts tuned_parts(Device& device, Problem p) {
+  p.autotune &= !stencil_wins(device, p);
+  return parts_of(p);
+}
+
+Parts reference_parts(Problem p) {
+  p.autotune = false;
+  return parts_of(p);
+}
+
+// Nothing else reads them, so a reference needs only some of their elements.
+bool is_sampled(Part part) { return part == kInputGradient || part == kWeightGradient; }
+
 class SeparateBackward : public Engine {
  public:
-  SeparateBackward(Device& device, Problem p) : dz_bytes_(dz_bytes(p)), transposed_(p.transposed) {
-    p.autotune &= !only_checks_another(device, p);
-    std::vector<std::pair<const Plan**, std::string>> parts = {
-        {&wgrad_, weight_gradient_part(p).json()}};
-    if (p.writes()) parts.emplace_back(&input_gradient_, input_gradient_part(p).json());
-    if (p.recomputes()) parts.emplace_back(&fprop_, for_parts(p).linear(Op::kFprop).json());
-    if (p.has_activation() || p.sums_bias())
-      parts.emplace_back(&pullback_, pullback_part(p).json());
-    for (const auto& [plan, problem] : parts) start_planning(device, problem);
-    for (const auto& [plan, problem] : parts) *plan = &plan_for(device, problem);
+  SeparateBackward(Device& device, const Problem& p, bool as_reference)
+      : dz_bytes_(dz_bytes(p)), transposed_(p.transposed) {
+    Parts parts = as_reference ? reference_parts(p) : tuned_parts(device, p);
+    for (const auto& [part, q] : parts) {
+      if (as_reference && is_sampled(part)) {
+        plans_[part] =
+            &sampled_.emplace_back(Plan{q, q.inputs(), q.outputs(), kDirectFamily.name,
+                                        std::make_unique<DirectEngine>(device, q, true)});
+      } else {
+        start_planning(device, q.json());
+      }
+    }
+    for (const auto& [part, q] : parts) {
+      if (!plans_[part]) plans_[part] = &plan_for(device, q.json());
+    }
   }
 
   void run(CUstream stream, const Buffers& all) const override {
+    auto [fprop, pullback, input_gradient, wgrad] = plans_;
     CUdeviceptr dz = dz_bytes_ ? all[kWorkspace] : all[kY];
     auto run_part = [&](const Plan* part,
                         std::initializer_list<std::pair<Role, CUdeviceptr>> used) {
@@ -74,14 +109,14 @@ class SeparateBackward : public Engine {
       for (auto [role, address] : used) buffers[role] = address;
       if (part) part->engine->run(stream, buffers);
     };
-    run_part(fprop_, {{kX, all[kX]}, {kW, all[kW]}, {kY, dz}});
-    run_part(pullback_, {{kY, all[kY]},
-                         {kSaved, fprop_ ? dz : all[kSaved]},
-                         {operand_of(0), all[operand_of(0)]},
-                         {kDz, dz},
-                         {gradient_of(0), all[gradient_of(0)]}});
-    if (input_gradient_) run_input_gradient(*input_gradient_, stream, all, dz_bytes_);
-    run_part(wgrad_,
+    run_part(fprop, {{kX, all[kX]}, {kW, all[kW]}, {kY, dz}});
+    run_part(pullback, {{kY, all[kY]},
+                        {kSaved, fprop ? dz : all[kSaved]},
+                        {operand_of(0), all[operand_of(0)]},
+                        {kDz, dz},
+                        {gradient_of(0), all[gradient_of(0)]}});
+    if (input_gradient) run_input_gradient(*input_gradient, stream, all, dz_bytes_);
+    run_part(wgrad,
              {{transposed_ ? kY : kX, all[kX]}, {transposed_ ? kX : kY, dz}, {kW, all[kDw]}});
   }
 
@@ -93,7 +128,7 @@ class SeparateBackward : public Engine {
 
   std::vector<const Plan*> delegates() const override {
     std::vector<const Plan*> parts;
-    for (const Plan* part : {fprop_, pullback_, input_gradient_, wgrad_}) {
+    for (const Plan* part : plans_) {
       if (part) parts.push_back(part);
     }
     return parts;
@@ -102,13 +137,20 @@ class SeparateBackward : public Engine {
  private:
   int64_t dz_bytes_;
   bool transposed_;
-  const Plan *fprop_ = nullptr, *pullback_ = nullptr, *input_gradient_ = nullptr, *wgrad_;
+  std::array<const Plan*, kPartCount> plans_{};
+  std::list<Plan> sampled_;
 };
 
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
   if (problem.op != Op::kBackward) return {};
-  return {{"separate", Tier::kTimed,
-           [&device, problem] { return make_separate_backward(device, problem); }}};
+  std::vector<Problem> parts;
+  for (const auto& [part, q] : tuned_parts(device, problem)) parts.push_back(q);
+  return {
+      {"separate",
+       Tier::kTimed,
+       [&device, problem] { return std::make_unique<SeparateBackward>(device, problem, false); },
+       {},
+       parts}};
 }
 
 }  // namespace
@@ -128,8 +170,17 @@ void run_input_gradient(const Plan& part, CUstream stream, const Buffers& all, i
   part.engine->run(stream, buffers);
 }
 
-std::unique_ptr<Engine> make_separate_backward(Device& device, const Problem& backward) {
-  return std::make_unique<SeparateBackward>(device, backward);
+std::unique_ptr<Engine> make_backward_reference(Device& device, const Problem& backward) {
+  return std::make_unique<SeparateBackward>(device, backward, true);
+}
+
+std::vector<KernelSource> backward_reference_sources(const Problem& backward) {
+  std::vector<KernelSource> sources;
+  for (const auto& [part, q] : parts_of(backward)) {
+    if (is_sampled(part)) sources.push_back(DirectEngine::source(q));
+    if (part == kPullback) sources.push_back(pass_source(q));
+  }
+  return sources;
 }
 
 const Family kSeparateFamily = {"separate", candidates, nullptr};

@@ -9,6 +9,8 @@ namespace jcc {
 Problem input_gradient_part(const Problem& backward);
 void run_input_gradient(const Plan& part, CUstream stream, const Buffers& all, int64_t dz_bytes);
 
-std::unique_ptr<Engine> make_separate_backward(Device& device, const Problem& backward);
+// The same passes, with direct.cu for samples of dx and dw. Its kernels serve every shape.
+std::unique_ptr<Engine> make_backward_reference(Device& device, const Problem& backward);
+std::vector<KernelSource> backward_reference_sources(const Problem& backward);
 
 }  // namespace jcc

@@ -63,8 +63,11 @@ class SplitPrologue : public Engine {
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
   if (problem.prologue.empty() || problem.op == Op::kBackward) return {};
   if (problem.workspace < front_bytes(problem)) return {};
-  return {{"split", Tier::kTimed,
-           [&device, problem] { return std::make_unique<SplitPrologue>(device, problem); }}};
+  return {{"split",
+           Tier::kTimed,
+           [&device, problem] { return std::make_unique<SplitPrologue>(device, problem); },
+           {pass_source(pass_part(problem))},
+           {convolution_part(problem)}}};
 }
 
 }  // namespace

@@ -84,8 +84,11 @@ class StackedWgrad : public Engine {
 
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
   if (problem.copies == 1 || !problem.prologue.empty() || grouped(problem).workspace < 0) return {};
-  return {{"stacked", Tier::kFallback,
-           [&device, problem] { return std::make_unique<StackedWgrad>(device, problem); }}};
+  return {{"stacked",
+           Tier::kFallback,
+           [&device, problem] { return std::make_unique<StackedWgrad>(device, problem); },
+           {},
+           {grouped(problem)}}};
 }
 
 }  // namespace

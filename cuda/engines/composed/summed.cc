@@ -79,11 +79,16 @@ class Summed : public Engine {
 
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
   if (!problem.has(kMoments) || !problem.prologue.empty()) return {};  // `split` comes first.
-  return {{"summed", Tier::kTimed,
-           [&device, problem] { return std::make_unique<Summed>(device, problem); }}};
+  return {{"summed",
+           Tier::kTimed,
+           [&device, problem] { return std::make_unique<Summed>(device, problem); },
+           {moments_source(problem)},
+           {convolution_part(device, problem)}}};
 }
 
 }  // namespace
+
+KernelSource moments_source(const Problem& problem) { return pass_source(pass_part(problem)); }
 
 std::unique_ptr<Engine> make_moments_pass(Device& device, const Problem& problem) {
   return std::make_unique<MomentsPass>(device, problem);

@@ -7,5 +7,6 @@ namespace jcc {
 
 // Fills kMoments from the result that is in the buffers.
 std::unique_ptr<Engine> make_moments_pass(Device& device, const Problem& problem);
+KernelSource moments_source(const Problem& problem);
 
 }  // namespace jcc

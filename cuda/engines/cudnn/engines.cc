@@ -18,6 +18,7 @@ struct Quota {
 // For a layer that cuDNN is unlikely to win, or where engines differ little.
 constexpr int kFewPlans = 8;
 constexpr int kMaxOrdinaryRow = 32;
+constexpr double kLatePlanEffort = 0.05;  // Of a precompiled plan beyond those few.
 
 // Hopper's precompiled plans were the best for 99% of such layers in ten networks.
 bool is_ordinary(const Device& device, const Problem& p) {
@@ -40,7 +41,8 @@ Quota timed_quota(Device& device, const Problem& p, bool fused, Rejections& reje
     return {0, 6};
   if (is_ordinary(device, p) && !fused)
     return {p.op == Op::kWgrad && !p.small(), p.small() ? kFewPlans : 24};
-  if (p.small() || competes(kStreamedFamily)) return {2, 24};
+  if (competes(kStreamedFamily)) return {is_ordinary(device, p) ? 0 : 2, 24};
+  if (p.small()) return {2, 24};
   // The plans of a strided dgrad compile largely one at a time, however many cores there are.
   if (p.strided() && p.op == Op::kDgrad) return {2, 24};
   return {std::clamp(usable_cores(), 3, 8), 24};
@@ -169,27 +171,40 @@ std::vector<std::pair<Problem, std::string>> ways_to_ask(const Problem& problem,
   return orientations(inner);
 }
 
+struct Offer {
+  Problem way;
+  std::string ending;
+  std::vector<CudnnConfig> configs;
+
+  // Engines are numbered as they were added, and the old ones serve what the new ones refuse.
+  int newness() const { return configs.empty() ? -1 : std::stoi(configs[0].tag.substr(3)); }
+};
+
 template <bool kFused>
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections& rejections) {
-  auto ways = ways_to_ask(problem, kFused, rejections);
-  if (ways.empty()) return {};
+  std::vector<Offer> offers;
+  for (const auto& [way, ending] : ways_to_ask(problem, kFused, rejections))
+    offers.push_back({way, ending, cudnn_configs(device, way, rejections)});
+  if (offers.empty()) return {};
+  if (offers.back().newness() > offers.front().newness()) std::swap(offers.front(), offers.back());
   std::vector<Candidate> list;
   Quota quota = timed_quota(device, problem, kFused, rejections);
-  for (const auto& [way, ending] : ways) {
-    int64_t compiled = ceil_div(quota.compiled, ways.size()), precompiled = quota.precompiled;
-    std::vector<CudnnConfig> configs = cudnn_configs(device, way, rejections);
+  for (const auto& [way, ending, configs] : offers) {
+    int64_t compiled = ceil_div(quota.compiled, offers.size()), precompiled = quota.precompiled;
     bool falls_back = !kFused && fallbacks_may_win(configs);
     // The fallback with tensor cores must be compiled.
     compiled = std::max<int64_t>(compiled, falls_back && quota.precompiled > kFewPlans);
     for (const CudnnConfig& config : configs) {
       bool timed = (config.list != CudnnList::kFallback || falls_back) &&
                    (config.compiles ? compiled : precompiled)-- > 0;
-      list.push_back({(kFused ? "cudnn_fused:" : "cudnn:") + config.tag + ending,
-                      timed ? Tier::kTimed : Tier::kFallback,
-                      [&device, problem, way = way, config] {
-                        return std::make_unique<CudnnEngine>(device, problem, kFused,
-                                                             build_cudnn_plan(device, way, config));
-                      }});
+      Candidate& candidate = list.emplace_back(
+          Candidate{(kFused ? "cudnn_fused:" : "cudnn:") + config.tag + ending,
+                    timed ? Tier::kTimed : Tier::kFallback, [&device, problem, way = way, config] {
+                      return std::make_unique<CudnnEngine>(device, problem, kFused,
+                                                           build_cudnn_plan(device, way, config));
+                    }});
+      if (!config.compiles)
+        candidate.effort = quota.precompiled - precompiled > kFewPlans ? kLatePlanEffort : 0;
     }
   }
   return list;

@@ -1,8 +1,16 @@
 #include "engines/direct/engine.h"
 
+#include <algorithm>
+
 #include "steps/source.h"
 
 namespace jcc {
+namespace {
+
+constexpr int64_t kMinSamples = 64;
+constexpr int64_t kSampledTerms = int64_t{1} << 27;
+
+}  // namespace
 
 DirectEngine::Shape::Shape(const Problem& p)
     : op(int(p.op)),
@@ -25,8 +33,11 @@ KernelSource DirectEngine::source(const Problem& p) {
   return source_with_steps("direct.cu", p).define("OUTPUT", name(p.type(p.result())));
 }
 
-DirectEngine::DirectEngine(Device& device, const Problem& p)
-    : shape_(p), terms_(terms(p)), kernel_(Module::shared(device, source(p)).kernel("direct")) {
+DirectEngine::DirectEngine(Device& device, const Problem& p, bool sampled)
+    : shape_(p),
+      terms_(terms(p)),
+      most_(sampled ? samples(p) : INT64_MAX),
+      kernel_(Module::shared(device, source(p)).kernel("direct")) {
   for (Role role : {p.result(), kGated}) {
     if (p.has(role)) results_.push_back(p.operand(role));
   }
@@ -37,14 +48,14 @@ int64_t DirectEngine::terms(const Problem& p) {
   return p.taps() * (p.op == Op::kFprop ? p.channels : p.features) / p.groups;
 }
 
-void DirectEngine::run(CUstream stream, const Buffers& buffers) const {
-  run_samples(stream, buffers, INT64_MAX);
+int64_t DirectEngine::samples(const Problem& p) {
+  return std::clamp(kSampledTerms / terms(p), kMinSamples, kMaxSamples);
 }
 
-void DirectEngine::run_samples(CUstream stream, const Buffers& b, int64_t most) const {
+void DirectEngine::run(CUstream stream, const Buffers& b) const {
   int threads = terms_ > 16384 ? 1024 : 32;
   for (const Operand& result : results_) {
-    int64_t samples = std::min(most, result.elements());
+    int64_t samples = std::min(most_, result.elements());
     int64_t gate_width = result.role == kGated ? result.shape.back() : 0;
     kernel_.launch(stream, std::min<int64_t>(samples, 1 << 20), threads, shape_, b[kX], b[kW],
                    b[kY], addresses_from(kOperand, b), b[result.role], b[kSaved], result.elements(),

@@ -9,15 +9,18 @@ namespace jcc {
 
 class DirectEngine : public Engine {
  public:
-  DirectEngine(Device& device, const Problem& problem);
+  static constexpr int64_t kMaxSamples = 1 << 17;
+
+  // If `sampled`, it writes only the outputs that sampling.cuh picks.
+  DirectEngine(Device& device, const Problem& problem, bool sampled = false);
 
   void run(CUstream stream, const Buffers& buffers) const override;
-  // Writes only the outputs that sampling.cuh picks, at most this many of each result.
-  void run_samples(CUstream stream, const Buffers& buffers, int64_t most) const;
   int64_t workspace() const override { return 0; }
 
   // Products summed for each output.
   static int64_t terms(const Problem& problem);
+  // Of each result at most, so that they take about a millisecond.
+  static int64_t samples(const Problem& problem);
 
   // As in direct.cu.
   struct Shape {
@@ -30,7 +33,7 @@ class DirectEngine : public Engine {
  private:
   Shape shape_;
   std::vector<Operand> results_;
-  int64_t terms_;
+  int64_t terms_, most_;
   Kernel kernel_;
 };
 

@@ -9,6 +9,12 @@
 namespace jcc {
 namespace {
 
+// A backward kernel that leaves dx to a dgrad.
+std::vector<Problem> parts_of(const Problem& problem, const HopperConfig& config) {
+  if (problem.op != Op::kBackward || config.writes || !problem.writes()) return {};
+  return {input_gradient_part(problem)};
+}
+
 class HopperEngine : public Engine {
  public:
   HopperEngine(Device& device, const Problem& problem, const HopperConfig& config)
@@ -26,9 +32,8 @@ class HopperEngine : public Engine {
     if (problem.op != Op::kBackward) return;
     for (const Step& step : problem.input_gradient().epilogue)
       operands_back_.push_back(operand_back(step));
-    if (!config.writes && problem.writes()) {
-      input_gradient_ = &plan_for(device, input_gradient_part(problem).json());
-    }
+    for (const Problem& part : parts_of(problem, config))
+      input_gradient_ = &plan_for(device, part.json());
   }
 
   void run(CUstream stream, const Buffers& b) const override {
@@ -82,9 +87,13 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
   std::vector<Candidate> list;
   for (const HopperConfig& config :
        hopper_configs(problem, {device.multiprocessors, device.shared_bytes})) {
-    list.push_back({config.name(), Tier::kTimed, [&device, problem, config] {
+    list.push_back({config.name(),
+                    Tier::kTimed,
+                    [&device, problem, config] {
                       return std::make_unique<HopperEngine>(device, problem, config);
-                    }});
+                    },
+                    {config.source()},
+                    parts_of(problem, config)});
   }
   return list;
 }

@@ -63,9 +63,12 @@ std::vector<Candidate> candidates(Device& device, const Problem& problem, Reject
   if (device.architecture != 90) return {};
   auto config = streamed_config(problem, {device.multiprocessors, device.shared_bytes});
   if (!config) return {};
-  return {{config->name(), Tier::kTimed, [&device, problem, config] {
+  return {{config->name(),
+           Tier::kTimed,
+           [&device, problem, config] {
              return std::make_unique<StreamedEngine>(device, problem, *config);
-           }}};
+           },
+           {config->source()}}};
 }
 
 }  // namespace

@@ -13,15 +13,15 @@ constexpr int kRowsInFlight = 4;
 // A row of up to this many vectors goes to one block. Longer ones are shared in runs half as long.
 constexpr int64_t kMaxLanes = 128;
 
-Kernel pass_kernel(Device& device, const Problem& problem, const RowLayout& layout) {
-  return Module::shared(device, layout.source(problem)).kernel("pass");
+Kernel pass_kernel(Device& device, const Problem& problem) {
+  return Module::shared(device, pass_source(problem)).kernel("pass");
 }
 
 class Pullback : public Engine {
  public:
   Pullback(Device& device, const Problem& problem)
       : layout_(problem),
-        kernel_(pass_kernel(device, problem, layout_)),
+        kernel_(pass_kernel(device, problem)),
         sums_(device, problem.dtype),
         sum_bytes_(std::max<int64_t>(4, problem.item_size())) {
     for (size_t i = 0; i < problem.epilogue.size(); ++i) {
@@ -86,19 +86,19 @@ RowLayout::RowLayout(const Problem& p) : vector(p.alignment / p.item_size()) {
       ceil_div(ceil_div(grid.elements, grid.period), kThreads / grid.lanes * kRowsInFlight);
 }
 
-KernelSource RowLayout::source(const Problem& problem) const {
+KernelSource pass_source(const Problem& problem) {
   KernelSource text = source_with_steps("pointwise.cu", problem);
   if (problem.op == Op::kBiasGrad) text.define("BACKWARD");
   return text.define("SAVED_TYPE", name(problem.type(kSaved)))
-      .constant("THREADS", kThreads)
+      .constant("THREADS", RowLayout::kThreads)
       .constant("ROWS_IN_FLIGHT", kRowsInFlight)
-      .constant("VECTOR", vector)
+      .constant("VECTOR", RowLayout(problem).vector)
       .constant("READS_DY", problem.has(kY))
       .constant("WRITES_DZ", problem.has(kDz));
 }
 
 StepPass::StepPass(Device& device, const Problem& problem)
-    : result_(problem.result()), layout_(problem), kernel_(pass_kernel(device, problem, layout_)) {}
+    : result_(problem.result()), layout_(problem), kernel_(pass_kernel(device, problem)) {}
 
 void StepPass::run(CUstream stream, CUdeviceptr from, const Buffers& b) const {
   kernel_.launch(stream, layout_.blocks(), RowLayout::kThreads, layout_.grid, from, b[result_],

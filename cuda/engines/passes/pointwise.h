@@ -13,7 +13,6 @@ struct RowLayout {
 
   explicit RowLayout(const Problem& problem);
   int64_t blocks() const { return matrices * grid.row_blocks * grid.column_blocks; }
-  KernelSource source(const Problem& problem) const;
 
   struct Grid {
     int64_t elements;  // Of a matrix.
@@ -25,6 +24,8 @@ struct RowLayout {
   int64_t matrices;
   int vector;
 };
+
+KernelSource pass_source(const Problem& problem);
 
 // Applies the epilogue of an fprop or a dgrad to the values at `from`, which may be its result.
 class StepPass {

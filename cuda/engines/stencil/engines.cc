@@ -44,8 +44,10 @@ class StencilEngine : public Engine {
 std::vector<Candidate> candidates(Device& device, const Problem& problem, Rejections&) {
   std::vector<Candidate> list;
   for (const StencilConfig& config : stencil_configs(problem)) {
-    list.push_back({config.name(), Tier::kTimed,
-                    [&device, config] { return std::make_unique<StencilEngine>(device, config); }});
+    list.push_back({config.name(),
+                    Tier::kTimed,
+                    [&device, config] { return std::make_unique<StencilEngine>(device, config); },
+                    {config.source()}});
   }
   return list;
 }
