@@ -3,6 +3,7 @@
 import argparse
 import os
 import time
+import timeit
 from statistics import median
 from typing import Any
 
@@ -58,7 +59,20 @@ def measure(model: Any, args: argparse.Namespace, x: jax.Array, y: jax.Array) ->
         model.predict(batches((x,)), steps=args.steps, verbose=0)
         predictions.append(time.perf_counter() - start)
     fit, predict = (median(each[1:]) / args.steps * 1e3 for each in (clock.seconds, predictions))
-    return {"loss": float(loss), "statistics": statistics, "fit": fit, "predict": predict}
+    times = {"fit": fit, "predict": predict, "inference": inference(model, args.steps, x)}
+    return {"loss": float(loss), "statistics": statistics} | times
+
+
+def inference(model: Any, steps: int, x: jax.Array) -> float:
+    """Milliseconds, without the work that `predict` does on the host for each batch."""
+    call = jax.jit(lambda *arguments: model.stateless_call(*arguments)[0])
+    groups = model.trainable_variables, model.non_trainable_variables
+    state = [[variable.value for variable in group] for group in groups]
+
+    def run() -> None:
+        jax.block_until_ready([call(*state, x) for _ in range(steps)])
+
+    return median(timeit.repeat(run, number=1, repeat=4)[1:]) / steps * 1e3
 
 
 def _plain(name: str) -> str:
@@ -78,7 +92,7 @@ def main() -> None:
     y = jax.random.randint(jax.random.key(1), (args.batch,), 0, _CLASSES)
     lax, ours = measure(build(args), args, x, y), measure(jcc.accelerate(build(args)), args, x, y)
     print(f"{args.model}, {args.policy}, batch {args.batch}, on {jax.devices()[0].device_kind}")
-    for name in ("fit", "predict"):
+    for name in ("fit", "predict", "inference"):
         gain = lax[name] / ours[name]
         print(f"{name}: {ours[name]:.2f} ms a step, lax {lax[name]:.2f}: {gain:.2f}x")
     print(f"first loss: {ours['loss']:.5f}, lax {lax['loss']:.5f}")

@@ -15,9 +15,9 @@ from .models.step import argument_types, jitted_step
 def _seconds(name: str, accelerated: bool) -> float:
     workload = networks.build(name, False)
     types = argument_types(workload)
-    start = time.process_time()
+    start = time.thread_time()
     jitted_step(workload, accelerated).trace(*types).lower(lowering_platforms=("cuda",))
-    return time.process_time() - start
+    return time.thread_time() - start
 
 
 def main() -> None:

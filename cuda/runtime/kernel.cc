@@ -97,6 +97,13 @@ std::string run_nvrtc(const std::string& source, const Target& target) {
   return code;
 }
 
+std::string cache_key(const std::string& source, int architecture, const Target& target) {
+  std::string key =
+      "kernel sm_" + std::to_string(architecture) + " nvrtc " + library_version(Library::kNvrtc);
+  for (const std::string& option : target.options) key += " " + option;
+  return key + " sources " + kernel_sources_fingerprint() + "\n" + source;
+}
+
 std::string braced(const std::vector<int64_t>& values) {
   std::string text = "{";
   for (int64_t value : values) text += std::to_string(value) + ",";
@@ -152,16 +159,18 @@ std::string KernelSource::text() const { return head_ + "#include \"" + file_ + 
 
 std::string compile(const std::string& source, int architecture, bool as_ptx) {
   Target target = target_for(architecture, as_ptx);
-  std::string key =
-      "kernel sm_" + std::to_string(architecture) + " nvrtc " + library_version(Library::kNvrtc);
-  for (const std::string& option : target.options) key += " " + option;
-  key += " sources " + kernel_sources_fingerprint() + "\n" + source;
+  std::string key = cache_key(source, architecture, target);
   if (auto code = disk_cache::load(key)) return *code;
   disk_cache::Claim claim(key);
   if (auto code = disk_cache::load(key)) return *code;  // Another thread has just compiled it.
   std::string code = run_nvrtc(source, target);
   disk_cache::store(key, code);
   return code;
+}
+
+bool is_compiled(const KernelSource& source, int architecture) {
+  Target target = target_for(architecture, Device::imitating());
+  return disk_cache::load(cache_key(source.text(), architecture, target)).has_value();
 }
 
 void Kernel::start_early(const Device& device) { early_ = device.architecture == 90; }

@@ -32,6 +32,7 @@ class KernelSource {
 
 // Returns a cubin, or PTX for a card that NVRTC does not know, and keeps it on disk. Needs no GPU.
 std::string compile(const std::string& source, int architecture, bool as_ptx = Device::imitating());
+bool is_compiled(const KernelSource& source, int architecture);
 
 class Kernel {
  public:

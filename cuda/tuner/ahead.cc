@@ -16,7 +16,7 @@ namespace jcc {
 namespace {
 
 // Rivals may turn out not to be needed, so only cores that XLA would leave idle go to them.
-constexpr int kCoresPerCandidate = 4;
+constexpr int kCoresForRivals = 8;
 // The child of a fork has none of the threads that it would wait for.
 constexpr auto kPatience = std::chrono::seconds(30);
 
@@ -88,7 +88,7 @@ struct Visitor {
     if (rank >= likely.size()) return;
     for (const KernelSource& source : likely[rank].kernels) add(source);
     for (const Problem& part : likely[rank].parts) add(part, 0);
-    if (p.timed() && rank + 1 < size_t(usable_cores() / kCoresPerCandidate)) add(p, rank + 1);
+    if (p.timed() && usable_cores() >= kCoresForRivals) add(p, rank + 1);
   }
 
   // cuDNN is not asked, which would take handles and their memory. Its plans count as one.

@@ -15,7 +15,7 @@ constexpr double kReachableBandwidth = 0.9;
 // In 16 bits, on the fastest card of the architecture. Too high a rate only costs compiling.
 double products_per_microsecond(const Device& device) {
   int major = device.actual_architecture / 10;
-  return device.multiprocessors * (major == 9 ? 2.9e6 : major == 10 ? 7e6 : 1.3e6);
+  return device.multiprocessors * (major < 9 || major == 12 ? 1.3e6 : major == 9 ? 2.9e6 : 7e6);
 }
 
 double least_bytes(const Problem& p) {
@@ -32,6 +32,13 @@ double products(const Problem& p) {
   return p.op == Op::kBackward && p.writes() ? 2 * pass : pass;
 }
 
+double effort_left(const Device& device, const Candidate& c) {
+  auto done = [&](const KernelSource& kernel) { return is_compiled(kernel, device.architecture); };
+  bool ready = c.parts.empty() && !c.kernels.empty() &&
+               std::all_of(c.kernels.begin(), c.kernels.end(), done);
+  return ready ? 0 : c.effort;
+}
+
 }  // namespace
 
 std::vector<Candidate> worth_trying(const Device& device, const Problem& p, double microseconds,
@@ -39,12 +46,14 @@ std::vector<Candidate> worth_trying(const Device& device, const Problem& p, doub
   double bandwidth = kReachableBandwidth * device.bytes_per_microsecond;
   double floor = std::max(least_bytes(p) / bandwidth,
                           products(p) * (p.item_size() / 2) / products_per_microsecond(device));
-  double effort =
-      (microseconds - floor) * bandwidth / kBytesWorthAKernel + (microseconds > kFarAbove * floor);
+  double saving = std::max(0.0, microseconds - floor);  // What fits in L2 can beat the floor.
+  double effort = saving * bandwidth / kBytesWorthAKernel + (microseconds > kFarAbove * floor);
   std::vector<Candidate> rivals;
   for (Candidate& candidate : candidates) {
-    if (candidate.tier != Tier::kTimed || candidate.effort > effort) continue;
-    effort -= candidate.effort;
+    if (candidate.tier != Tier::kTimed) continue;
+    double needed = effort_left(device, candidate);
+    if (needed > effort) continue;
+    effort -= needed;
     rivals.push_back(std::move(candidate));
   }
   return rivals;

@@ -5,6 +5,7 @@ import sys
 import textwrap
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import jax
 
@@ -17,8 +18,9 @@ KERNELS = {path.name: path for path in ROOT.glob("cuda/**/*.cu*")}
 
 
 def cuda_text(fn, *args):
-    """The program as lowered for a GPU, which takes none."""
-    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    """The program as lowered for a GPU, which takes none. It will not run, so needs no kernels."""
+    with mock.patch("jax_cudnn_conv._lowering.custom_call.compile_ahead"):
+        return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def problems_in(text):

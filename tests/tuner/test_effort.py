@@ -79,6 +79,20 @@ def test_rivals_are_compiled_as_far_as_the_first_is_from_its_floor(
     assert len(compiled(tmp_path)) == kernels
 
 
+def test_a_rival_that_is_compiled_already_is_tried_however_little_it_may_save(tmp_path):
+    def laps(microseconds):
+        code = "native.initialize(0, asked['call']); answer(driver.laps_on(0))"
+        settings = {"JAX_CUDNN_CONV_CACHE_DIR": tmp_path, "RUN_MICROSECONDS": microseconds}
+        found = run_on_stand_ins(code, settings, call=small_call(**LARGE))
+        (choice,) = (path for path in tmp_path.glob("v1/*") if b"\nplan " in path.read_bytes()[:40])
+        choice.unlink()
+        return found
+
+    alone = laps(105)
+    laps(500)
+    assert alone <= 6 and laps(50) >= 16
+
+
 def test_a_backward_kernel_is_checked_without_compiling_its_parts(tmp_path):
     assert plan(tmp_path, small_call("backward", **LARGE), 150).startswith("stencil")
     assert len(compiled(tmp_path)) == 1
@@ -134,5 +148,5 @@ def test_lowering_compiles_ahead_unless_it_exports(monkeypatch):
     checks = [jax.export.DisabledSafetyCheck.custom_call(t) for t in _runtime.TARGETS.values()]
     jax.export.export(jax.jit(case.step), platforms=["cuda"], disabled_checks=checks)(*inputs)
     assert started == []
-    text = cuda_text(case.step, *inputs)
+    text = jax.jit(case.step).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
     assert started == problems_in(text) != []
