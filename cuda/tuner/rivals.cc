@@ -5,11 +5,11 @@
 namespace jcc {
 namespace {
 
-// A kernel is compiled for each saving as long as moving these bytes, 15 us on an H100. In ten
-// networks, that is a third of the compiling that all the candidates take, for 0.3% of the step.
-constexpr double kBytesWorthAKernel = 45e6;
+// A kernel is compiled for each saving as long as moving these bytes, 20 us on an H100. In ten
+// networks, that is 40% of the compiling that all the candidates take, for 0.3% of the step.
+constexpr double kBytesWorthAKernel = 60e6;
 // A small layer has little to save, but may run many times.
-constexpr double kFarAbove = 3;
+constexpr double kFarAbove = 1.25;
 constexpr double kReachableBandwidth = 0.9;
 
 // In 16 bits, on the fastest card of the architecture. Too high a rate only costs compiling.

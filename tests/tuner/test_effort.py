@@ -65,6 +65,7 @@ def test_our_kernels_lead_a_wide_layer_where_they_usually_win(case, expected):
     ("changes", "microseconds", "kernels"),
     [
         (LARGE, 105, 1),
+        (LARGE, 123, 2),
         (LARGE, 135, 3),
         (LARGE, 500, 8),
         (LARGE | {"autotune": False}, 500, 1),

@@ -41,10 +41,10 @@ Quota timed_quota(Device& device, const Problem& p, bool fused, Rejections& reje
     return {0, 6};
   if (is_ordinary(device, p) && !fused)
     return {p.op == Op::kWgrad && !p.small(), p.small() ? kFewPlans : 24};
-  if (competes(kStreamedFamily)) return {is_ordinary(device, p) ? 0 : 2, 24};
-  if (p.small()) return {2, 24};
   // The plans of a strided dgrad compile largely one at a time, however many cores there are.
-  if (p.strided() && p.op == Op::kDgrad) return {2, 24};
+  if (p.strided() && p.op == Op::kDgrad)
+    return {is_ordinary(device, p) && competes(kStreamedFamily) ? 0 : 2, 24};
+  if (p.small() || competes(kStreamedFamily)) return {2, 24};
   return {std::clamp(usable_cores(), 3, 8), 24};
 }
 
