@@ -59,7 +59,7 @@ def test_a_norm_over_the_channels_is_one_pass(norm):
     assert_trees_close(jcc.accelerate(model)(X), expected)
 
 
-def test_the_recipe(cpu_custom_calls):
+def test_the_recipe(gpu_lowering):
     check_recipe("Keras")
 
 

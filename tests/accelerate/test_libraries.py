@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("exact")
 
 
 @pytest.mark.parametrize("library", ["linen", "Haiku", "Equinox"])
-def test_the_recipe(cpu_custom_calls, library):
+def test_the_recipe(gpu_lowering, library):
     with jax.default_prng_impl("unsafe_rbg"):  # The quickest to compile.
         check_recipe(library)
 

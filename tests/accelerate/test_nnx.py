@@ -22,7 +22,7 @@ nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 @pytest.mark.usefixtures("exact")
-def test_the_recipe(cpu_custom_calls):
+def test_the_recipe(gpu_lowering):
     check_recipe("nnx")
 
 

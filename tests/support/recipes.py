@@ -8,7 +8,6 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
-from . import stand_in
 from .cases import assert_trees_close
 from .platforms import ROOT
 
@@ -17,15 +16,15 @@ RECIPES = dict(re.findall(r"^## (\w+)\n.*?```python\n(.*?)```", PAGE.read_text()
 
 
 def check_recipe(library):
-    """Needs the fixture `cpu_custom_calls`."""
+    """Needs the fixture `gpu_lowering`."""
 
     def run():
         names = {"__name__": __name__}
-        stand_in.calls.clear()
-        exec(RECIPES[library], names)
+        with patch("jax_cudnn_conv._lowering.custom_call.compile_ahead") as lowered:
+            exec(RECIPES[library], names)
         leaves = jax.tree.leaves([names["value"], names["state"], names.get("gradients")])
         # Joined, since the gradient of a bias before a norm is only rounding.
-        return np.concatenate(list(map(np.ravel, leaves)), dtype="float32"), len(stand_in.calls)
+        return np.concatenate(list(map(np.ravel, leaves)), dtype="float32"), lowered.call_count
 
     found, calls = run()
     with patch.object(jcc, "accelerate", lambda fn: fn):
