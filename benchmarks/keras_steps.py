@@ -3,7 +3,6 @@
 import argparse
 import os
 import time
-import timeit
 from statistics import median
 from typing import Any
 
@@ -11,6 +10,8 @@ import jax
 import numpy as np
 
 import jax_cudnn_conv as jcc
+
+from .timing import jax_timer
 
 os.environ["KERAS_BACKEND"] = "jax"
 import keras  # type: ignore[import-untyped]
@@ -68,11 +69,8 @@ def inference(model: Any, steps: int, x: jax.Array) -> float:
     call = jax.jit(lambda *arguments: model.stateless_call(*arguments)[0])
     groups = model.trainable_variables, model.non_trainable_variables
     state = [[variable.value for variable in group] for group in groups]
-
-    def run() -> None:
-        jax.block_until_ready([call(*state, x) for _ in range(steps)])
-
-    return median(timeit.repeat(run, number=1, repeat=4)[1:]) / steps * 1e3
+    timer = jax_timer(call, *state, x)
+    return median([timer(steps) for _ in range(4)][1:]) / steps * 1e3
 
 
 def _plain(name: str) -> str:
